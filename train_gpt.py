@@ -89,6 +89,10 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from pathlib import Path
+
+SCRIPT = Path(globals().get("__file__", "cell"))  # a notebook cell has no file
+SOURCE = SCRIPT.read_text("utf-8") if SCRIPT.is_file() else ""  # read before the slow imports
 
 if "OMP_WAIT_POLICY" not in os.environ:  # OpenMP reads this once, when torch is imported
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # idle threads stop spinning early
@@ -186,7 +190,8 @@ class GPT(nn.Module):
         x = self.drop(self.wte(idx) + self.wpe(positions))  # (B, T) -> (B, T, C)
         for block in self.h:
             x = block(x)
-        logits = self.lm_head(self.ln_f(x))  # (B, T, V): unnormalized log-probabilities
+        x = self.ln_f(x)
+        logits = self.lm_head(x)  # (B, T, V): unnormalized log-probabilities
 
         if targets is None:
             return logits, None
@@ -351,11 +356,13 @@ import ast
 import codecs
 import csv
 import ctypes
+import dis
 import errno
 import hashlib
 import importlib.util
 import inspect
 import json
+import linecache
 import random
 import re
 import secrets
@@ -370,7 +377,6 @@ from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, get_type_hints
 
 import filelock
@@ -383,8 +389,8 @@ from torch.utils.data import DataLoader, TensorDataset
 RANK = int(os.environ["RANK"]) if IS_DISTRIBUTED else 0
 WORLD_SIZE = int(os.environ["WORLD_SIZE"]) if IS_DISTRIBUTED else 1  # number of processes
 
-SCRIPT = Path(globals().get("__file__", "cell"))  # a notebook cell has no file
-SOURCE = SCRIPT.read_text("utf-8") if SCRIPT.is_file() else ""  # read before any later edit
+# inspect.getsource must return the running code. It never rereads an entry with no timestamp.
+linecache.cache[str(SCRIPT)] = (0, None, SOURCE.splitlines(True), "")
 
 GPT2 = "openai-community/gpt2"  # the published model's name on the Hugging Face hub
 GPT2_VOCAB_SIZE = 50257
@@ -502,6 +508,8 @@ def resolve_settings(flags: Values, checkpoint: Checkpoint) -> Settings:
     sources = {requested.resume or requested.init_from: inherit_settings(requested, checkpoint)}
     if not requested.resume:
         sources[f"preset {requested.preset}"] = PRESETS.get(requested.preset, {})
+        if requested.init_from:  # the sampled softmax degrades trained weights
+            values.setdefault("sampled_softmax", 0)
         if not requested.steps:  # so that sampling needs no text
             values.setdefault("val_fraction", 0.0)
 
@@ -641,6 +649,7 @@ class Session:
     start_time: float = 0  # of the first step in this process
 
     # Set by set_dataset
+    tokens: Any = None
     dataset_hash: str = ""
     val_fractions: Any = None  # see Checkpoint.held_out
     val_batches: Any = None
@@ -658,6 +667,7 @@ class Session:
     def set_dataset(self, tokens: Tensor) -> None:
         """Identify the text, and record the fraction of it that no run has trained on."""
         settings = self.settings
+        self.tokens = tokens
         self.dataset_hash = hashlib.sha256(tokens.numpy()).hexdigest()
         if settings.resume:
             require(
@@ -679,6 +689,7 @@ class Session:
         self.loader = loader
         self.optimizer = optimizer
 
+        check_head(model, settings)
         if settings.save and RANK == 0:
             self.open_run_directory()
         if settings.resume:
@@ -1135,7 +1146,9 @@ def orthogonalize(x: Tensor) -> Tensor:
 
 # ---- 11. Sampled softmax -------------------------------------------------------------------------
 
-UNMODIFIED_CHECKSUM = 0xAAC53D69  # compute_checksum(GPT.forward, train), without edits
+FULL_SOFTMAX_STEPS = 20  # a run's first steps, which lower the logits of all unseen tokens at once
+HEAD_PATTERN = "(id|attr)='(lm_head|logits|targets)'"  # matches those names in ast.dump's output
+HEAD_CHECKSUM = 0x40C2A790  # compute_checksum(GPT.forward), without edits
 
 
 class SampledSoftmax(nn.Module):
@@ -1144,66 +1157,99 @@ class SampledSoftmax(nn.Module):
     Most of a small model's work is the logits of the whole vocabulary, which this avoids.
     """
 
-    def __init__(self, model: GPT, tokens: Tensor, class_count: int) -> None:
+    def __init__(self, model: GPT, tokens: Tensor, settings: Settings) -> None:
         super().__init__()
         self.model = model
-        self.class_count = class_count
+        self.class_count = settings.sampled_softmax
 
         # Frequent tokens have large logits, so sample them more often. Any token can be sampled.
         counts = torch.zeros(len(model.lm_head.weight))
-        for chunk in tokens.split(CHUNK_SIZE):  # bincount needs a wider copy of uint16 tokens
-            counts += chunk.int().bincount(minlength=len(counts))
-        self.sampling_weights = (counts.to(get_device(model)) + 0.3) ** 0.75
+        for chunk in tokens[: count_train_tokens(tokens, settings)].split(CHUNK_SIZE):
+            counts += chunk.int().bincount(minlength=len(counts))  # bincount rejects uint16
+        self.sampling_weights = (counts.to(settings.device) + 0.3) ** 0.75
 
-    def forward(self, x: Tensor, y: Tensor) -> tuple[None, Tensor]:
+    def forward(self, x: Tensor, y: Tensor, noise: Tensor) -> Tensor:
         weights = self.sampling_weights.index_fill(0, y.flatten(), math.inf)  # include all targets
         class_count = max(self.class_count, 2 * y.numel())  # at most half of them are targets
 
         # Priority sampling, without replacement. The highest excluded priority is the threshold.
-        priorities = weights / torch.rand_like(weights)
-        priorities, ids = priorities.topk(min(class_count + 1, len(weights)))
+        priorities, ids = (weights / noise).topk(min(class_count + 1, len(weights)))
         classes = ids[:-1].sort().values
         inclusion_probabilities = (weights[classes] / priorities[-1]).clamp(max=1)
 
         # Run the model with only those rows of lm_head. The bias is the importance weight that
         # makes the softmax's denominator an unbiased estimate.
+        sparse = x.is_cpu and not torch.compiler.is_compiling()  # avoids a second (V, C) gradient
         head = {
-            "lm_head.weight": F.embedding(classes, self.model.lm_head.weight),
+            "lm_head.weight": F.embedding(classes, self.model.lm_head.weight, sparse=sparse),
             "lm_head.bias": -inclusion_probabilities.log(),
         }
         y = y.where(y < 0, torch.searchsorted(classes, y))  # cross_entropy ignores a target of -100
-        _logits, loss = torch.func.functional_call(self.model, head, (x, y), tie_weights=False)
-        return None, loss  # no logits, as their columns are not token ids
+        return torch.func.functional_call(self.model, head, (x, y), tie_weights=False)[1]
 
 
-def apply_sampled_softmax(model: GPT, tokens: Tensor, settings: Settings) -> nn.Module:
-    """Wrap the model, unless that could bypass an edit or degrade trained weights."""
-    if settings.init_from:
-        reason = "init_from is set"
-    elif is_modified(model):
-        reason = "GPT.forward or train is modified"
-    elif type(model.lm_head) is not nn.Linear or model.lm_head.bias is not None:
-        reason = "lm_head is not a plain nn.Linear with no bias"
-    else:
-        print_rank0("using sampled softmax: the training loss is an estimate")
-        return SampledSoftmax(model, tokens, settings.sampled_softmax)
+def apply_sampled_softmax(model: Any, estimate_loss: Any, session: Session) -> GPT:
+    """Return a view of the model that shares all of its state, but trains with estimate_loss."""
+    print_rank0("using sampled softmax: the training loss is an estimate")
+    head = model.lm_head
+    # AdamW needs a dense gradient. With weight tying, adding wte's has already made it dense.
+    head.weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", p.grad.to_dense()))
+    needs_logits = re.search(r"LOAD.*\blogits\b", dis.Bytecode(train).dis())
 
-    print_rank0(f"using the full softmax: {reason}")
-    return model
+    class SampledGPT(type(model)):  # type: ignore[misc]
+        def forward(self, idx: Tensor, targets: Any = None) -> tuple:
+            check_head(model, session.settings)  # train may have added a hook
+            is_inference = targets is None or not torch.is_grad_enabled()
+            if is_inference or session.completed_steps <= FULL_SOFTMAX_STEPS:
+                return super().forward(idx, targets)
+
+            # The classes depend only on the step's seed, so an added forward pass changes nothing.
+            rng = torch.Generator().manual_seed(torch.initial_seed())
+            noise = torch.rand(len(head.weight), generator=rng).to(idx.device)
+            if not needs_logits:
+                return None, estimate_loss(idx, targets, noise)
+
+            head_inputs: list = []
+            with head.register_forward_pre_hook(lambda _, inputs: head_inputs.extend(inputs)):
+                loss = estimate_loss(idx, targets, noise)
+            return head(*head_inputs), loss
+
+    view = object.__new__(SampledGPT)
+    view.__dict__ = model.__dict__
+    return view
 
 
-def is_modified(model: GPT) -> bool:
-    return compute_checksum(model.forward, train) != UNMODIFIED_CHECKSUM
+def check_head(model: GPT, settings: Settings) -> None:
+    """Reject edits that the sampled softmax would bypass: a fallback would change the results."""
+    require(
+        not settings.sampled_softmax or has_unedited_head(model),
+        f"sampled_softmax={settings.sampled_softmax} needs the unedited lm_head and loss, with no "
+        "hooks. Set it to 0, in PRESETS or by flag, for this run and for its baseline.",
+    )
 
 
-def compute_checksum(*functions: Any) -> int | None:
-    """CRC-32 of the functions' source, without comments or formatting. None if it is unreadable."""
-    source = ""
-    with suppress(Exception):  # such as a missing file, or one that is being edited
-        for function in functions:  # a method is indented, so it parses only inside a statement
-            source += "if True:\n" + textwrap.indent(inspect.getsource(function.__code__), " ")
-        return zlib.crc32(ast.unparse(ast.parse(source)).encode())
-    return None
+def has_unedited_head(model: GPT) -> bool:
+    if compute_checksum(type(model).forward) != HEAD_CHECKSUM:
+        return False
+    head = model.lm_head
+    return type(head) is nn.Linear and head.bias is None and not has_hooks(model, head)
+
+
+def has_hooks(*modules: nn.Module) -> bool:
+    """Whether any has _forward_hooks, _backward_hooks, their pre-hooks or a replaced forward."""
+    return any(value for m in modules for name, value in vars(m).items() if "ward" in name)
+
+
+@cache
+def compute_checksum(method: Any) -> int:
+    """CRC-32 of a method's statements that match HEAD_PATTERN, without comments or formatting."""
+    with suppress(Exception):  # such as code from exec, which has no source
+        # A method is indented, so it parses only inside a statement.
+        tree: Any = ast.parse("if True:\n" + inspect.getsource(method.__code__))
+        body = tree.body[0].body[0].body
+        statements: Any = [node for node in body if re.search(HEAD_PATTERN, ast.dump(node))]
+        return zlib.crc32(ast.unparse(statements).encode())
+    return 0
 
 
 # ---- 12. Validation ------------------------------------------------------------------------------
@@ -1236,7 +1282,7 @@ def make_eval_batches(tokens: Tensor, settings: Settings) -> list[Tensor]:
 def evaluate_loss(model: GPT, batches: list[Tensor], settings: Settings, label: str) -> float:
     """Print and return the plain cross-entropy, without any penalty in forward's loss."""
     device = settings.device
-    needs_targets = is_modified(model)  # without them, some GPTs return only the last logits
+    needs_targets = not has_unedited_head(model)  # or some GPTs return only the last logits
     total_loss = 0.0
     with eval_mode(model), autocast(device, settings.precision):
         for rows in batches[RANK::WORLD_SIZE]:
@@ -1379,7 +1425,7 @@ def supports_kv_cache(model: GPT, context_length: int) -> bool:
 
 # ---- 14. Checkpoints, their migrations and the run directory -------------------------------------
 
-CHECKPOINT_FORMAT = 4
+CHECKPOINT_FORMAT = 5
 FINGERPRINT_TOKENS = slice(0, None, 3200)  # 16 token ids, evenly spaced in the vocabulary
 LOG_COLUMNS = ("step", "loss", "val_loss", "lr", "step_ms", "tokens_per_sec")
 
@@ -1439,9 +1485,11 @@ def load_checkpoint(path: Path) -> Checkpoint:
 
 
 def migrate_checkpoint(fields: dict) -> None:
-    """Add the fields and settings that formats 1 to 3 lack."""
+    """Add the fields and settings that formats 1 to 4 lack."""
     settings = fields["settings"]
     fields.setdefault("held_out", {}).setdefault(fields["text"], settings["val_fraction"])
+    if fields["format"] < 5 and settings["init_from"]:
+        settings["sampled_softmax"] = 0  # such a run used the full softmax, whatever this value was
     if fields["format"] < 4 and settings["shuffle"] and not settings["stride"]:
         settings["stride"] = settings["T"]  # the meaning of stride = 0 in those formats
 
@@ -1740,9 +1788,11 @@ def wrap_for_training(model: Any, session: Session) -> Any:
         session.exit_stack.callback(allow_bf16, False)
 
     if settings.sampled_softmax:
-        model = apply_sampled_softmax(model, session.loader.tokens, settings)
+        model = SampledSoftmax(model, session.tokens, settings)
     if settings.compile and "mps" not in settings.device:  # compiling has given NaN losses on MPS
         model = torch.compile(model)
+    if settings.sampled_softmax:
+        model = apply_sampled_softmax(session.model, model, session)
     if IS_DISTRIBUTED:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     return model

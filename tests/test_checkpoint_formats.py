@@ -10,6 +10,7 @@ import pytest
 import torch
 from support.edits import import_patched_script, replace_activation
 from support.helpers import (
+    FULL_STEP_COUNT,
     SCRIPT,
     TINY,
     contains_words,
@@ -118,6 +119,17 @@ def test_seen_tokens_checkpoint_resumes_with_full_softmax(capsys):
     import_patched_script(preset="small").run(resume="b", steps=6)
     assert "softmax" not in capsys.readouterr().out
     assert read_log_column("b") == pytest.approx(read_log_column("a"), abs=1e-5)
+
+
+def test_format_4_fine_tuning_run_resumes_with_full_softmax():
+    """Format 4 saved the preset's sampled_softmax, which init_from ignored."""
+    tuning = TINY | dict(init_from="source", sampled_softmax=256)
+    steps = FULL_STEP_COUNT + 3
+    runs = [tuning | dict(out="a"), tuning | dict(out="b", steps=steps)]
+    run_released_script("4b0e218", TINY | dict(out="source"), *runs)
+    train_gpt.run(resume="a", steps=steps)
+    assert read_log_column("a") == pytest.approx(read_log_column("b"), abs=1e-4)
+    assert read_checkpoint("a")["settings"]["sampled_softmax"] == 0
 
 
 def test_migrate_checkpoint_records_training_text(capsys):

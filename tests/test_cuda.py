@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.helpers import (
     CHAPTER_LOSSES,
+    FULL_STEP_COUNT,
     TINY,
     contains_words,
     make_torchrun_command,
@@ -52,9 +53,10 @@ def test_run_validates_and_samples_in_bf16(compile, capsys):
 
 @pytest.mark.parametrize("sampled_softmax", [0, 50257])
 def test_muon_on_cuda_matches_cpu(sampled_softmax):
-    run_tiny(out="a", optimizer="muon", sampled_softmax=sampled_softmax, **GPU | dict(device="cpu"))
-    run_tiny(out="b", optimizer="muon", sampled_softmax=sampled_softmax, steps=3, **GPU)
-    train_gpt.run(resume="b", steps=6)
+    settings = GPU | dict(optimizer="muon", sampled_softmax=sampled_softmax)
+    run_tiny(out="a", steps=FULL_STEP_COUNT + 4, **settings | dict(device="cpu"))
+    run_tiny(out="b", steps=3, **settings)
+    train_gpt.run(resume="b", steps=FULL_STEP_COUNT + 4)
     assert read_log_column("b") == pytest.approx(read_log_column("a"), abs=1e-3)
 
 

@@ -9,6 +9,7 @@ import transformers.models.gpt2.modeling_gpt2  # noqa: F401 (before torch is pat
 from support.edits import import_patched_script
 from support.fake_device import FakeDeviceMode
 from support.helpers import (
+    FULL_STEP_COUNT,
     TINY,
     contains_words,
     load_exported_weights,
@@ -54,7 +55,8 @@ def test_run_on_device_matches_cpu_losses_and_sample(device_type, capsys):
 
 @pytest.mark.parametrize("device_type, precision", [("cuda", "bf16"), ("mps", "fp32")])
 def test_preset_on_device_matches_cpu(device_type, precision, capsys):
-    settings = dict(preset="small", input="text.txt", n_embd=8, B=2, T=8, steps=3, sample_tokens=9)
+    settings = dict(preset="small", input="text.txt", n_embd=8, B=2, T=8, sample_tokens=9)
+    settings |= dict(steps=FULL_STEP_COUNT + 2, n_layer=1)
     train_gpt.run(**settings, device="cpu", precision="fp32", out="a")
     with use_fake_device(device_type):
         train_gpt.run(**settings, out="b")
@@ -65,13 +67,14 @@ def test_preset_on_device_matches_cpu(device_type, precision, capsys):
 
 @pytest.mark.parametrize("update", [{}, dict(optimizer="muon", sampled_softmax=256)], ids=str)
 def test_resume_works_across_devices(update):
-    run_tiny(out="a", **update, **RECIPE)
-    train_on_fake_device("cuda", out="b", **update, **RECIPE | dict(steps=1))
+    first = FULL_STEP_COUNT if update else 0
+    run_tiny(out="a", **update, **RECIPE | dict(steps=first + 4))
+    train_on_fake_device("cuda", out="b", **update, **RECIPE | dict(steps=first + 1))
     with use_fake_device("mps") as device:
-        train_gpt.run(resume="b", steps=2)
-    train_gpt.run(resume="b", steps=3, device="cpu")
+        train_gpt.run(resume="b", steps=first + 2)
+    train_gpt.run(resume="b", steps=first + 3, device="cpu")
     with use_fake_device("cuda") as second:
-        train_gpt.run(resume="b", steps=4, device="cuda:1")
+        train_gpt.run(resume="b", steps=first + 4, device="cuda:1")
     assert (device.used_devices, second.used_devices) == ({"mps:0"}, {"cuda:1"})
     assert not any(second.pending_at_clock_reads[1::2])
     assert read_log_column("b") == pytest.approx(read_log_column("a"), abs=1e-5)

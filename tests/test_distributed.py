@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.helpers import (
+    FULL_STEP_COUNT,
     SCRIPT,
     TINY,
     assert_same_run,
@@ -52,14 +53,17 @@ def test_ddp_keeps_muon_in_sync_and_resumes_exactly():
     run_cli(settings | dict(out="two"), make_job_with_prelude(prelude))
     assert read_log_column("two") == pytest.approx(read_log_column("one"), abs=1e-4)
     torch.testing.assert_close(torch.load("rank0.pt"), torch.load("rank1.pt"), rtol=0, atol=0)
-    for flags in (dict(out="a", steps=3), dict(resume="a"), dict(out="b")):
+    settings |= dict(steps=FULL_STEP_COUNT + 3)
+    for flags in (dict(out="a", steps=FULL_STEP_COUNT + 1), dict(resume="a"), dict(out="b")):
         run_cli(settings | dict(dropout=0.2, sampled_softmax=256) | flags, make_torchrun_command(2))
     assert_same_run("a", "b")
 
 
 def test_ddp_trains_with_sampled_softmax():
-    run_tiny(out="full", steps=12)
-    settings = TINY | dict(out="sampled", steps=12, B=1, grad_accum=2, sampled_softmax=50257)
+    run_tiny(out="full", steps=FULL_STEP_COUNT + 4)
+    settings = TINY | dict(
+        out="sampled", steps=FULL_STEP_COUNT + 4, B=1, grad_accum=2, sampled_softmax=50257
+    )
     assert run_cli(settings, make_torchrun_command(2)).stdout.count("using sampled softmax") == 1
     assert read_log_column("sampled") == pytest.approx(read_log_column("full"), abs=1e-3)
 

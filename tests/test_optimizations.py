@@ -2,11 +2,12 @@
 
 import os
 import shutil
+from functools import partial
 
 import pytest
 import torch
-from support.edits import import_patched_script, replace_loss
-from support.helpers import PYTHON, TINY, read_log_column, run_cli, run_tiny
+from support.edits import import_patched_script, insert_before_update, replace_loss
+from support.helpers import FULL_STEP_COUNT, PYTHON, TINY, read_log_column, run_cli, run_tiny
 
 import train_gpt
 
@@ -76,11 +77,11 @@ def test_compile_matches_eager_losses():
 
 
 @pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="needs a C++ compiler")
-def test_compile_traces_sampled_softmax_in_one_graph(monkeypatch):
+def test_compile_traces_sampled_softmax_in_one_graph():
     settings = dict(n_layer=1, sampled_softmax=256, val_fraction=0.2, eval_every=2)
+    settings |= dict(steps=FULL_STEP_COUNT + 4)
     run_tiny(out="a", **settings)
 
-    monkeypatch.setattr("torch._inductor.config.fallback_random", True)  # eager's random numbers
     torch.compiler.reset()
     stats = torch._dynamo.utils.counters["stats"]
     stats.clear()
@@ -88,6 +89,17 @@ def test_compile_traces_sampled_softmax_in_one_graph(monkeypatch):
     assert stats["unique_graphs"] == 1
     for name in ("loss", "val_loss"):
         assert read_log_column("b", name) == pytest.approx(read_log_column("a", name), abs=1e-4)
+
+
+def test_compiled_sampled_softmax_returns_logits_that_train_reads(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    script = import_patched_script(insert_before_update("maxima.append(logits.max().item())"))
+    settings = TINY | dict(n_layer=1, sampled_softmax=256, steps=FULL_STEP_COUNT + 4, save=False)
+    script.maxima = expected = []
+    script.run(**settings)
+    script.maxima = []
+    script.run(**settings, compile=True)
+    assert script.maxima == pytest.approx(expected, abs=1e-4)
 
 
 def test_compile_reports_missing_compiler(tmp_path):

@@ -73,11 +73,9 @@ def test_preset_trains_only_its_own_runs_and_samples_any(run_expecting_error, ca
     assert capsys.readouterr().out.count("sample:") == 4 and not Path("runs").exists()
 
 
-@pytest.mark.parametrize("settings", [dict(steps=100, sampled_softmax=0), dict(steps=150)], ids=str)
-def test_preset_reaches_1_80_nats_per_character(settings, shakespeare, capsys):
-    """The sampled softmax updates rare tokens less often, so it needs more of its faster steps."""
+def test_preset_reaches_1_80_nats_per_character(shakespeare, capsys):
     text = dict(input=shakespeare, val_fraction=0.10668, sample_tokens=0)
-    train_gpt.run(preset="small", eval_every=0, out="a", **settings, **text)
+    train_gpt.run(preset="small", eval_every=0, out="a", steps=100, **text)
     train_gpt.run(init_from="a", steps=0, **text)
     loss, count = parse_eval_loss(capsys.readouterr().out)
     assert count == 36_060 and loss * 0.3233 <= 1.80

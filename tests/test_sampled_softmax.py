@@ -1,7 +1,8 @@
-"""SampledSoftmax against the full softmax, and the edits that disable it."""
+"""SampledSoftmax against the full softmax, and the edits that it keeps or rejects."""
 
 import functools
 import inspect
+import json
 from pathlib import Path
 
 import pytest
@@ -12,16 +13,21 @@ from support.edits import (
     add_setting,
     append_to_init,
     import_patched_script,
+    insert_before_forward,
+    insert_before_loop,
     insert_before_update,
     replace_activation,
     replace_attention_arguments,
+    replace_block_input,
     replace_call,
     replace_head_input,
     replace_loss,
 )
 from support.helpers import (
+    FULL_STEP_COUNT,
     TINY,
     assert_same_run,
+    contains_words,
     make_tiny_model,
     read_checkpoint,
     read_log_column,
@@ -30,48 +36,49 @@ from support.helpers import (
 
 import train_gpt
 
-SAMPLED = TINY | dict(sampled_softmax=256)
+FULL = TINY | dict(steps=FULL_STEP_COUNT + 3, B=2)
+SAMPLED = FULL | dict(sampled_softmax=256)
 
 
-def make_sampled_softmax(class_count):
-    """Return a wrapped model and a batch. Token ids below 100 are frequent."""
+def make_estimator(class_count):
+    """Return a model, a function that estimates its loss, and a batch of frequent token ids."""
     model = make_tiny_model()
     tokens = torch.randint(100, (5000,))
-    wrapper = train_gpt.SampledSoftmax(model, tokens.to(torch.uint16), class_count)
-    return wrapper, tokens[:32].view(4, 8), tokens[1:33].view(4, 8)
+    settings = train_gpt.Settings(device="cpu", sampled_softmax=class_count)
+    sampled_softmax = train_gpt.SampledSoftmax(model, tokens.to(torch.uint16), settings)
+
+    def estimate_loss(x, y):
+        return sampled_softmax(x, y, torch.rand(50257))
+
+    return model, estimate_loss, tokens[:32].view(4, 8), tokens[1:33].view(4, 8)
 
 
-def get_softmax_notice(capsys):
-    (line,) = [line for line in capsys.readouterr().out.splitlines() if " softmax: " in line]
-    return line
-
-
-def test_stored_checksum_is_current():
-    checksum = train_gpt.compute_checksum(train_gpt.GPT.forward, train_gpt.train)
-    assert checksum == train_gpt.UNMODIFIED_CHECKSUM, f"Set UNMODIFIED_CHECKSUM = {checksum:#x}"
+def test_stored_head_checksum_is_current():
+    checksum = train_gpt.compute_checksum(train_gpt.GPT.forward)
+    assert checksum == train_gpt.HEAD_CHECKSUM != 0, f"Set HEAD_CHECKSUM = {checksum:#x}"
 
 
 @torch.no_grad()
 def test_sampled_softmax_denominator_is_unbiased():
     """For one target, exp(loss) is the denominator divided by a constant."""
-    wrapper, x, y = make_sampled_softmax(class_count=16)
+    model, estimate_loss, x, y = make_estimator(class_count=16)
     x, y = x[:1, :1], y[:1, :1]
-    estimates = torch.stack([wrapper(x, y)[1].exp() for _ in range(1500)])
-    ratios = estimates / wrapper.model(x, y)[1].exp()
+    estimates = torch.stack([estimate_loss(x, y).exp() for _ in range(1500)])
+    ratios = estimates / model(x, y)[1].exp()
     assert ratios.std() > 0.1
     assert ratios.mean().item() == pytest.approx(1, abs=0.03)
 
 
 @pytest.mark.parametrize("class_count, tolerance", [(2048, 0.05), (50257, 1e-3), (10**6, 1e-3)])
 def test_sampled_softmax_approximates_loss_and_gradients(class_count, tolerance):
-    wrapper, x, y = make_sampled_softmax(class_count)
-    logits, loss = wrapper(x, y)
-    expected_loss = wrapper.model(x, y)[1]
-    assert logits is None and loss.item() == pytest.approx(expected_loss.item(), abs=tolerance)
+    model, estimate_loss, x, y = make_estimator(class_count)
+    expected_loss = model(x, y)[1]
+    assert estimate_loss(x, y).item() == pytest.approx(expected_loss.item(), abs=tolerance)
 
-    parameters = list(wrapper.parameters())
+    parameters = list(model.parameters())
     expected_gradients = torch.autograd.grad(expected_loss, parameters)
-    mean_loss = sum(wrapper(x, y)[1] for _ in range(64)) / 64
+    draw_count = 64 if class_count < 50257 else 1
+    mean_loss = sum(estimate_loss(x, y) for _ in range(draw_count)) / draw_count
     gradients = torch.autograd.grad(mean_loss, parameters)
     for gradient, expected in zip(gradients, expected_gradients, strict=True):
         assert (gradient - expected).norm() <= tolerance * expected.norm()
@@ -79,10 +86,10 @@ def test_sampled_softmax_approximates_loss_and_gradients(class_count, tolerance)
 
 @pytest.mark.parametrize("B, T", [(1, 1), (16, 32)])
 def test_sampled_softmax_handles_more_targets_than_classes(B, T):
-    wrapper, _, _ = make_sampled_softmax(class_count=1)
+    model, estimate_loss, _, _ = make_estimator(class_count=1)
     y = torch.randperm(50257)[: B * T].view(B, T)
     tolerance = 0.1 if T > 1 else 3  # one target has one sampled class
-    assert wrapper(y, y)[1].item() == pytest.approx(wrapper.model(y, y)[1].item(), abs=tolerance)
+    assert estimate_loss(y, y).item() == pytest.approx(model(y, y)[1].item(), abs=tolerance)
 
 
 @pytest.mark.parametrize("settings", [{}, dict(B=2, grad_accum=2), dict(precision="bf16")], ids=str)
@@ -90,84 +97,63 @@ def test_training_loss_estimates_exact_loss(settings, monkeypatch):
     exact_losses = []
     forward = train_gpt.SampledSoftmax.forward
 
-    def record_exact_loss(wrapper, x, y):
-        exact_losses.append(wrapper.model(x, y)[1].item())
-        return forward(wrapper, x, y)
+    def record_exact_loss(sampled_softmax, x, y, noise):
+        exact_losses.append(sampled_softmax.model(x, y)[1].item())
+        return forward(sampled_softmax, x, y, noise)
 
     monkeypatch.setattr(train_gpt.SampledSoftmax, "forward", record_exact_loss)
-    run_tiny(out="a", steps=30, sampled_softmax=2048, **settings)
-    expected = torch.tensor(exact_losses).view(30, -1).mean(1).tolist()
-    assert read_log_column("a") == pytest.approx(expected, abs=0.15)
-    assert expected[-1] < expected[0] - 1
+    run_tiny(input="", out="a", steps=FULL_STEP_COUNT + 10, sampled_softmax=2048, **settings)
+    losses = read_log_column("a")
+    expected = torch.tensor(exact_losses).view(10, -1).mean(1).tolist()
+    assert losses[FULL_STEP_COUNT:] == pytest.approx(expected, abs=0.15)
+    assert expected[-1] < losses[0] - 1
 
 
-def test_validation_uses_full_softmax():
-    run_tiny(out="full", lr=0, val_fraction=0.2)
-    run_tiny(out="sampled", lr=0, val_fraction=0.2, sampled_softmax=64)
-    assert read_log_column("sampled", "val_loss") == read_log_column("full", "val_loss")
+def test_first_steps_and_validation_use_full_softmax():
+    for out, settings in dict(full=FULL, sampled=SAMPLED).items():
+        train_gpt.run(**settings, out=out)
+        train_gpt.run(**settings | dict(lr=0, val_fraction=0.2, out=f"constant_{out}"))
+    pairs = zip(read_log_column("full"), read_log_column("sampled"), strict=True)
+    assert [a == b for a, b in pairs] == [True] * FULL_STEP_COUNT + [False] * 3
+    expected = read_log_column("constant_full", "val_loss")
+    assert read_log_column("constant_sampled", "val_loss") == expected
 
 
-DISABLING_EDITS = {
-    "head bias": (HEAD_BIAS, "lm_head"),
-    "two-layer head": (
-        append_to_init("self.lm_head = nn.Sequential(nn.Tanh(), self.lm_head)"),
-        "lm_head",
+HALVE_LOGITS = "lm_head.register_forward_hook(lambda _, __, logits: logits / 2)"
+REJECTED_EDITS = {
+    "head bias": HEAD_BIAS,
+    "two-layer head": append_to_init("self.lm_head = nn.Sequential(nn.Tanh(), self.lm_head)"),
+    "scaled logits": ("self.lm_head(x)", "self.lm_head(x) / 2"),
+    "added statement": (
+        "if targets is None:",
+        "logits = logits.tanh()\n        if targets is None:",
     ),
-    "scaled logits": (replace_head_input("1.001 * x"), "modified"),
-    "ignore_index": (
-        replace_loss("F.cross_entropy(logits, targets, ignore_index=11)"),
-        "modified",
+    "label smoothing": replace_loss("F.cross_entropy(logits, targets, label_smoothing=0.1)"),
+    "head hook": append_to_init(f"self.{HALVE_LOGITS}"),
+    "head hook in train": insert_before_loop(f"model.{HALVE_LOGITS}"),
+    "head backward hook": append_to_init("self.lm_head.register_full_backward_hook(max)"),
+    "model hook": append_to_init("self.register_forward_hook(lambda _, __, output: output)"),
+    "model pre-hook": append_to_init("self.register_forward_pre_hook(lambda _, args: args)"),
+    "replaced head forward": append_to_init(
+        "self.lm_head.forward = lambda x: x @ self.wte.weight.T"
     ),
-    "label smoothing in training": (
-        replace_loss("F.cross_entropy(logits, targets, label_smoothing=0.1 * self.training)"),
-        "modified",
-    ),
-    "eval mode": (replace_call("model.train", "model.eval()"), "modified"),
 }
 
 
-@pytest.mark.parametrize("name", DISABLING_EDITS)
-def test_edit_to_head_loss_or_loop_selects_full_softmax(name, capsys):
-    edit, reason = DISABLING_EDITS[name]
-    script = import_patched_script(edit)
-    script.run(**TINY, out="a")
-    script.run(**SAMPLED, out="b")
-    notice = get_softmax_notice(capsys)
-    assert "full softmax" in notice and reason in notice
-    assert_same_run("a", "b")
+def assert_rejected(message):
+    assert contains_words(message, "sampled_softmax=256", 0, "PRESETS", "flag", "baseline")
+    assert not list(Path().glob("runs/*/*.pt"))
 
 
-def test_edited_loop_sees_token_ids_and_all_logits(tokenizer):
-    script = import_patched_script(insert_before_update("global captured; captured = y, logits"))
-    script.run(**SAMPLED | dict(steps=1, save=False))
-    y, logits = script.captured
-    assert y.flatten().tolist() == tokenizer.encode(Path("text.txt").read_text())[1:33]
-    assert logits.shape == (4, 8, 50257)
-
-
-COMPATIBLE_EDITS = {
-    "MLP": replace_activation("F.relu(x)"),
-    "attention": replace_attention_arguments("is_causal=T > 1, scale=1"),
-    "block": ("x = x + self.drop(self.attn", "x = self.drop(self.attn"),
-    "untied head": UNTIED_HEAD,
-    "setting": add_setting("gain: float = 1.0"),
-    "unindented comment": ("        for block in", "# a comment\n\n        for block in"),
-    "formatting": ("x = block(x)", "x = block(\n    (x),\n)  # a comment"),
-    "masked targets": ("return x, y", "return x, y.masked_fill(y == 198, -100)"),
-}
-
-
-@pytest.mark.parametrize("name", COMPATIBLE_EDITS)
-def test_other_edit_takes_effect_with_sampled_softmax(name, capsys):
-    script = import_patched_script(COMPATIBLE_EDITS[name])
-    script.run(**TINY, out="full")
-    script.run(**TINY, out="sampled", sampled_softmax=50257)
-    assert "estimate" in get_softmax_notice(capsys)
-    assert read_log_column("sampled") == pytest.approx(read_log_column("full"), abs=1e-3)
+@pytest.mark.parametrize("name", REJECTED_EDITS)
+def test_edit_to_head_or_loss_is_rejected(name, run_expecting_error, capsys):
+    script = import_patched_script(REJECTED_EDITS[name])
+    assert_rejected(run_expecting_error(SAMPLED, script))
+    assert "step 0" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("patch", ["wraps", "partialmethod", "exec"])
-def test_monkeypatched_or_unreadable_forward_selects_full_softmax(patch, monkeypatch, capsys):
+def test_monkeypatched_or_unreadable_forward_is_rejected(patch, monkeypatch, run_expecting_error):
     forward = train_gpt.GPT.forward
     namespace = dict(vars(train_gpt))
     exec("if True:\n" + inspect.getsource(forward), namespace)
@@ -177,39 +163,126 @@ def test_monkeypatched_or_unreadable_forward_selects_full_softmax(patch, monkeyp
         "exec": namespace["forward"],
     }
     monkeypatch.setattr(train_gpt.GPT, "forward", patches[patch])
-    train_gpt.run(**SAMPLED, save=False)
-    assert "full softmax" in get_softmax_notice(capsys)
+    assert_rejected(run_expecting_error(SAMPLED))
 
 
-def test_training_survives_incomplete_edit_saved_during_run():
-    script = import_patched_script()
-    path = Path(script.__file__)
-    finish_step = script.Session.finish_step
+def test_edited_loss_samples_and_resumes_with_full_softmax(run_expecting_error):
+    script = import_patched_script(REJECTED_EDITS["label smoothing"])
+    train_gpt.run(**SAMPLED | dict(out="a", steps=2))
+    script.run(resume="a", sample_tokens=1)
+    assert_rejected(run_expecting_error({}, script, resume="a", steps=3))
+    script.run(resume="a", steps=3, sampled_softmax=0)
+    assert read_checkpoint("a")["settings"]["sampled_softmax"] == 0
 
-    def save_incomplete_edit(*arguments):
-        path.write_text(path.read_text().replace("x = block(x)", 'print("x'))
-        finish_step(*arguments)
 
-    script.Session.finish_step = save_incomplete_edit
-    script.run(**SAMPLED, val_fraction=0.2, out="a")
+NEUTRAL_EDITS = [
+    insert_before_update("print(step, loss.item(), model.h[0].mlp.c_fc.weight.grad.norm())"),
+    insert_before_update(
+        "print(logits.argmax(-1), model(x)[0].max(), sample(model, 'a', sample_tokens=1))"
+    ),
+    insert_before_forward("print(model(x, targets=y)[1], torch.rand(()))"),
+    replace_call("model.train", "model.eval()"),
+    (
+        "        positions =",
+        '        """Return the logits, and the loss of the targets."""\n        positions =',
+    ),
+    ("        for block in", "# a comment\n\n        for block in"),
+    ("self.lm_head(x)", "self.lm_head(\n    (x),\n)"),
+    ("return DataLoaderLite(B, T, tokens)", "return make_opaque_loader(B, T, tokens)"),
+    (
+        "def load_tokens",
+        """def make_opaque_loader(B, T, tokens):
+    methods = dict(B=B, T=T, current_position=0, next_batch=DataLoaderLite(B, T, tokens).next_batch)
+    return type("LoaderWithoutTokens", (), methods)
+
+def load_tokens""",
+    ),
+]
+
+
+def test_prints_probes_and_formatting_leave_run_bit_identical():
+    train_gpt.run(**SAMPLED, out="a")
+    import_patched_script(*NEUTRAL_EDITS).run(**SAMPLED, out="b")
+    assert_same_run("a", "b")
+
+
+def test_train_gets_logits_of_the_training_pass_only_if_it_reads_them():
+    probe = insert_before_update("global captured; captured = y, logits, loss")
+    script = import_patched_script(probe)
+    script.run(**FULL, sampled_softmax=50257, dropout=0.5, save=False)
+    y, logits, loss = script.captured
+    assert logits.shape == (2, 8, 50257) and logits.requires_grad
+    expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), y.flatten())
+    assert loss.item() == pytest.approx(expected.item(), abs=1e-4)
+
+    script = import_patched_script(insert_before_update("global captured; captured = locals()"))
+    script.run(**SAMPLED, save=False)
+    assert script.captured["logits"] is None
+
+
+def test_train_sees_the_state_of_the_plain_model():
+    script = import_patched_script(
+        insert_before_update("model.last_step = step; model.names = [*model.state_dict()]")
+    )
+    model = script.run(**SAMPLED, save=False)
+    assert type(model) is script.GPT and model.last_step == SAMPLED["steps"] - 1
+    assert model.names == [*model.state_dict()]
+
+
+COMPATIBLE_EDITS = {
+    "model": [
+        replace_activation("F.relu(x)"),
+        replace_attention_arguments("is_causal=T > 1, scale=1"),
+        ("x = x + self.drop(self.attn", "x = self.drop(self.attn"),
+    ],
+    "forward before the head": [
+        add_setting("gain: float = 1.5"),
+        replace_block_input("x.tanh()"),
+        replace_head_input("x * self.config.gain"),
+    ],
+    "untied head": [UNTIED_HEAD],
+    "masked targets": [("return x, y", "return x, y.masked_fill(y == 198, -100)")],
+}
+
+
+@pytest.mark.parametrize("name", COMPATIBLE_EDITS)
+def test_other_edit_takes_effect_with_sampled_softmax(name):
+    script = import_patched_script(*COMPATIBLE_EDITS[name])
+    script.run(**FULL, out="full")
+    script.run(**FULL, out="sampled", sampled_softmax=50257)
+    expected = read_log_column("full")
+    assert expected != read_log_column("sampled") == pytest.approx(expected, abs=1e-3)
+
+
+def test_checksum_describes_running_code_after_file_changes(run_expecting_error):
+    unedited = import_patched_script()
+    edited = import_patched_script(REJECTED_EDITS["label smoothing"])
+    Path(edited.__file__).write_text(unedited.SOURCE)
+    Path(unedited.__file__).write_text(f'# a comment\nprint("x\n{edited.SOURCE}')
+
+    assert_rejected(run_expecting_error(SAMPLED, edited))
+    unedited.run(**SAMPLED, val_fraction=0.2, out="a")
     train_gpt.run(**SAMPLED, val_fraction=0.2, out="b")
     assert_same_run("a", "b")
 
 
-def test_init_from_selects_full_softmax(capsys):
-    run_tiny(out="source")
-    run_tiny(init_from="source", out="a")
-    train_gpt.run(**SAMPLED | dict(init_from="source", out="b", steps=3))
-    assert "init_from" in get_softmax_notice(capsys)
-    train_gpt.run(resume="b", steps=6)
-    assert_same_run("a", "b")
+def test_init_from_resolves_preset_to_full_softmax_unless_overridden(capsys):
+    train_gpt.run(**TINY | dict(preset="small", out="source", steps=1))
+    settings = dict(preset="small", init_from="source", steps=1, sample_tokens=0)
+    for out, overrides, expected in [("a", {}, 0), ("b", dict(sampled_softmax=256), 256)]:
+        capsys.readouterr()
+        train_gpt.run(**settings, **overrides, out=out)
+        train_gpt.run(resume=out, steps=2)
+        assert json.loads(Path(out, "settings.json").read_text())["sampled_softmax"] == expected
+        assert capsys.readouterr().out.count("using sampled softmax") == (2 if expected else 0)
 
 
 def test_sampled_softmax_resumes_exactly_and_exports():
     settings = SAMPLED | dict(optimizer="muon", shuffle=True, val_fraction=0.2, grad_accum=2)
     train_gpt.run(**settings, out="a")
     train_gpt.run(**settings | dict(out="b", steps=3))
-    train_gpt.run(resume="b", steps=6, export="hf")
+    train_gpt.run(resume="b", steps=FULL_STEP_COUNT + 1)
+    train_gpt.run(resume="b", steps=SAMPLED["steps"], export="hf")
     assert_same_run("a", "b")
     exported = train_gpt.run(init_from="hf", steps=0, sample_tokens=0, device="cpu")
     assert torch.equal(exported.lm_head.weight, read_checkpoint("a")["model"]["lm_head.weight"])

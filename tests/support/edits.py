@@ -78,7 +78,7 @@ def replace_block_input(expression):
 
 def replace_head_input(expression):
     """Replace lm_head's input with an expression of x, the output of ln_f."""
-    return "self.ln_f(x)", f"(lambda x: {expression})(self.ln_f(x))"
+    return "x = self.ln_f(x)", f"x = self.ln_f(x); x = {expression}"
 
 
 def replace_loss(expression):
@@ -95,6 +95,14 @@ def replace_call(name, replacement):
     """Replace the first call of this name, with its arguments."""
     arguments = r"\((?:[^()]|\([^()]*\))*\)"
     return re.search(rf"(?<!class )(?<!def )\b{name}{arguments}", SOURCE)[0], replacement
+
+
+def insert_before_loop(line):
+    return "for step in session", f"{line}\n    for step in session"
+
+
+def insert_before_forward(line):
+    return "with autocast(", f"{line}\n            with autocast("
 
 
 def insert_before_update(line):

@@ -21,6 +21,7 @@ TINY_ARCHITECTURE = dict(n_layer=2, n_head=2, n_embd=16, block_size=32)
 TINY = TINY_ARCHITECTURE | dict(
     input="text.txt", B=4, T=8, steps=6, lr=0.01, device="cpu", precision="fp32", sample_tokens=0
 )
+FULL_STEP_COUNT = 20  # steps before the sampled softmax starts
 CHAPTER_LOSSES = {
     0: 11.025572,
     10: 7.654313,
