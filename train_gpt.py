@@ -80,7 +80,7 @@ PRESETS = {
         n_layer=5, n_head=2, n_embd=64, B=10, T=64, shuffle=True, sampled_softmax=2048,
         optimizer="muon", lr=5e-3, embedding_lr_scale=5.5, weight_decay=0.18, beta1=0.85,
         steps=1500, warmup_steps=0.04, decay="linear", log_every=100,
-        val_fraction=0.1, sample_tokens=200, temperature=0.8,
+        val_fraction=0.1, eval_batches=4, sample_tokens=200, temperature=0.8,
     ),
 }  # fmt: skip
 
@@ -1179,9 +1179,8 @@ class SampledSoftmax(nn.Module):
 
         # Run the model with only those rows of lm_head. The bias is the importance weight that
         # makes the softmax's denominator an unbiased estimate.
-        sparse = x.is_cpu and not torch.compiler.is_compiling()  # avoids a second (V, C) gradient
         head = {
-            "lm_head.weight": F.embedding(classes, self.model.lm_head.weight, sparse=sparse),
+            "lm_head.weight": F.embedding(classes, self.model.lm_head.weight),
             "lm_head.bias": -inclusion_probabilities.log(),
         }
         y = y.where(y < 0, torch.searchsorted(classes, y))  # cross_entropy ignores a target of -100
@@ -1192,8 +1191,6 @@ def apply_sampled_softmax(model: Any, estimate_loss: Any, session: Session) -> G
     """Return a view of the model that shares all of its state, but trains with estimate_loss."""
     print_rank0("using sampled softmax: the training loss is an estimate")
     head = model.lm_head
-    # AdamW needs a dense gradient. With weight tying, adding wte's has already made it dense.
-    head.weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", p.grad.to_dense()))
     needs_logits = re.search(r"LOAD.*\blogits\b", dis.Bytecode(train).dis())
 
     class SampledGPT(type(model)):  # type: ignore[misc]
