@@ -86,10 +86,14 @@ PRESETS = {
 
 import math
 import os
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
+
+if sys.version_info < (3, 15):  # noqa: UP036
+    sys.exit("error: this script needs Python 3.15 or later. See README.md.")
 
 SCRIPT = Path(globals().get("__file__", "cell"))  # a notebook cell has no file
 SOURCE = SCRIPT.read_text("utf-8") if SCRIPT.is_file() else ""  # read before the slow imports
@@ -359,8 +363,8 @@ import ctypes
 import dis
 import errno
 import hashlib
-import importlib.util
 import inspect
+import io
 import json
 import linecache
 import random
@@ -368,7 +372,6 @@ import re
 import secrets
 import shutil
 import signal
-import sys
 import textwrap
 import threading
 import zipfile
@@ -395,7 +398,7 @@ linecache.cache[str(SCRIPT)] = (0, None, SOURCE.splitlines(True), "")
 GPT2 = "openai-community/gpt2"  # the published model's name on the Hugging Face hub
 GPT2_VOCAB_SIZE = 50257
 
-type Values = dict[str, Any]  # settings by name
+Values = dict[str, Any]  # settings by name; with `type`, Python 3.11 would fail before the check
 
 # ---- 6. The run ----------------------------------------------------------------------------------
 
@@ -442,7 +445,8 @@ def check_outputs(settings: Settings, exit_stack: ExitStack) -> None:
     if settings.out and settings.save and settings.steps and not settings.resume:
         reserve_run_directory(Path(settings.out), exit_stack)
     if settings.plot:
-        require(importlib.util.find_spec("matplotlib"), "plot=True needs: pip install matplotlib")
+        with reraise_as_user_error("plot=True needs a working matplotlib: pip install matplotlib."):
+            import matplotlib.figure  # noqa: F401
     if settings.export:
         load_hf_tokenizer(settings)
         with reraise_as_user_error(f"export={settings.export} must be a new or empty directory."):
@@ -697,6 +701,11 @@ class Session:
             load_optimizer_state(optimizer, model, self.checkpoint)
             for _ in range(self.completed_steps):
                 scheduler.step()
+            old_export = self.checkpoint.settings["export"]
+            if os.path.exists(old_export) and not settings.export:
+                print_rank0(
+                    f"{old_export} is from an earlier step. To export again, set a new export."
+                )
         self.free_checkpoint_tensors()
 
         if settings.init_from and settings.val_fraction and not settings.resume:
@@ -773,8 +782,10 @@ class Session:
         step_seconds = (time.monotonic() - self.start_time) / step_count
         return timedelta(seconds=round(step_seconds * (self.settings.steps - self.completed_steps)))
 
-    def finish_step(self, step: int, loss: float, step_ms: float, tokens_per_second: float) -> None:
-        """Validate and save if they are due, and log the step."""
+    def finish_step(
+        self, step: int, loss: float, step_ms: float, tokens_per_second: float, **metrics: Any
+    ) -> None:
+        """Validate and save if they are due, and log the step. metrics are further LOG_COLUMNS."""
         settings = self.settings
         require(math.isfinite(loss), f"The loss is {loss} at step {step}. Lower lr={settings.lr}.")
         is_last = step == settings.steps - 1
@@ -788,11 +799,13 @@ class Session:
             step_ms=f"{step_ms:.2f}",
             tokens_per_sec=round(tokens_per_second),
         )
+        for name, value in metrics.items():
+            require(name in LOG_COLUMNS, f"To log {name}, add {name!r} to LOG_COLUMNS.")
+            row[name] = format(value)  # unlike str, this gives a scalar tensor's number
         if settings.val_fraction and (validation_is_due or is_last):
             row["val_loss"] = self.validate()
-        if self.log_file:
-            with reraise_as_user_error(f"Cannot write {self.log_file.name}."):
-                csv.DictWriter(self.log_file, LOG_COLUMNS, lineterminator="\n").writerow(row)
+        if self.log_file:  # close_log reports a failed write
+            csv.DictWriter(self.log_file, LOG_COLUMNS, lineterminator="\n").writerow(row)
         if save_is_due and not is_last:
             self.save_training_state()
 
@@ -873,7 +886,7 @@ MEAN_OVERLAP = (5**0.5 - 1) / 2  # tokens that a window shares with the next, wi
 
 
 @cache
-def load_tokenizer(directory: str) -> tiktoken.Encoding:
+def load_tokenizer(directory: str = Settings.tokenizer) -> tiktoken.Encoding:
     """tiktoken.get_encoding("gpt2"), but from the hub, as many networks block tiktoken's host."""
     if not directory:  # tiktoken downloads, verifies and caches the files
         endpoint = os.getenv("HF_ENDPOINT") or "https://huggingface.co"
@@ -951,8 +964,9 @@ def find_files(path: Path) -> Iterator[Path]:
         relative_path = file.relative_to(root)
         is_text = is_glob or file.suffix.lower() in (".txt", ".md")
         is_hidden = any(part.startswith(".") for part in relative_path.parts)
-        # If root itself is a run directory, exclude only its copy of the script.
-        directories = [root] if file == root / "script.py" else relative_path.parents[:-1]
+        # If root itself is a run directory, exclude only its copies of the script.
+        is_copy = re.fullmatch(r"script(_step\d+_*)?\.py", str(relative_path))
+        directories = [root] if is_copy else relative_path.parents[:-1]
         is_run_file = any(is_run_directory(root / directory) for directory in directories)
         if file.is_file() and is_text and not is_hidden and not is_run_file:
             yield file
@@ -1057,7 +1071,7 @@ def create_dataloader_v1(
     num_workers: int = 0,
 ) -> DataLoader:
     """With num_workers, the calling code must be under `if __name__ == "__main__":`."""
-    dataset = GPTDatasetV1(txt, load_tokenizer(Settings.tokenizer), max_length, stride)
+    dataset = GPTDatasetV1(txt, load_tokenizer(), max_length, stride)
     return DataLoader(dataset, batch_size, shuffle, drop_last=drop_last, num_workers=num_workers)
 
 
@@ -1092,39 +1106,40 @@ class Muon(torch.optim.AdamW):
         super().__init__(parameters, **options)
         self.settings = settings
         embeddings = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
-        self.matrices = [
+        self.matrices = {
             p
             for p in model.parameters()
             if p.dim() == 2 and p not in embeddings and len(p) < settings.vocab_size  # not lm_head
-        ]
+        }
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        matrices = [p for p in self.matrices if p.grad is not None]
-        for shape in {p.shape for p in matrices}:  # batching matrices of one shape is faster
-            self.update_matrices([p for p in matrices if p.shape == shape])
+        for group in self.param_groups:
+            matrices = [p for p in group["params"] if p in self.matrices and p.grad is not None]
+            for shape in {p.shape for p in matrices}:  # batching matrices of one shape is faster
+                self.update_matrices([p for p in matrices if p.shape == shape], group)
         super().step()
 
-    def update_matrices(self, matrices: list) -> None:
-        gradients = torch.stack([self.apply_momentum(matrix) for matrix in matrices])
+    def update_matrices(self, matrices: list, group: dict) -> None:
+        beta1, _beta2 = group["betas"]
+        gradients = torch.stack([self.apply_momentum(matrix, beta1) for matrix in matrices])
         with autocast(gradients.device.type, self.settings.precision):
             updates = orthogonalize(gradients)
 
-        lr = self.param_groups[0]["lr"]
+        lr = group["lr"]
         row_count, column_count = matrices[0].shape
         step_size = 10 * lr * max(1, row_count / column_count) ** 0.5  # Muon needs 10x AdamW's lr
         for matrix, update in zip(matrices, updates, strict=True):
-            matrix.mul_(1 - lr * self.settings.weight_decay)
+            matrix.mul_(1 - lr * group["weight_decay"])
             matrix.sub_(update, alpha=step_size)
             matrix.grad = None  # so that AdamW skips it
 
-    def apply_momentum(self, matrix: Any) -> Tensor:
+    def apply_momentum(self, matrix: Any, beta1: float) -> Tensor:
         """Nesterov momentum: interpolate the gradient with its exponential moving average."""
         state = self.state[matrix]
         if not state:
             state.update(momentum=torch.zeros_like(matrix), step=torch.zeros(()))
 
-        beta1, _beta2 = self.param_groups[0]["betas"]
         state["momentum"].lerp_(matrix.grad, 1 - beta1)  # a.lerp_(b, w) is a += w * (b - a)
         return matrix.grad.lerp_(state["momentum"], beta1)
 
@@ -1297,14 +1312,15 @@ def evaluate_loss(model: GPT, batches: list[Tensor], settings: Settings, label: 
 
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Disable dropout and gradients, and restore the model's mode afterwards."""
-    was_training = model.training
+    """Disable dropout and gradients, and restore each module's own mode afterwards."""
+    modes = {module: module.training for module in model.modules()}  # parents before children
     model.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        model.train(was_training)
+        for module, was_training in modes.items():
+            module.train(was_training)
 
 
 # ---- 13. Sampling --------------------------------------------------------------------------------
@@ -1347,11 +1363,16 @@ def stream_text(model: Any, settings: Settings, rng: torch.Generator) -> Iterato
 def generate(model: GPT, settings: Settings, rng: torch.Generator) -> Iterator[bytes]:
     """Autoregressive generation: sample a token, append it and repeat, until <|endoftext|>."""
     enc = load_tokenizer(settings.tokenizer)
-    tokens = enc.encode(settings.prompt, allowed_special="all") or [enc.eot_token]
+    prompt = settings.prompt or "<|endoftext|>"
+    tokens = enc.encode(prompt.removesuffix("\n"), allowed_special="all")
+    if prompt.endswith("\n"):  # before more text, as in training, a newline is a token of its own
+        tokens += enc.encode("\n")
+
     has_text = bool(settings.prompt.strip())
     # A custom GPT from outside run() has no trained_length.
     context_length = getattr(model, "trained_length", model.config.block_size)
-    use_kv_cache = supports_kv_cache(model, context_length)
+    max_length = min(context_length, len(tokens) + settings.sample_tokens)
+    use_kv_cache = supports_kv_cache(model, max_length)
     cache_position = 0
 
     for _ in range(settings.sample_tokens):
@@ -1408,14 +1429,12 @@ class KVCache:
         return k, v
 
 
-def supports_kv_cache(model: GPT, context_length: int) -> bool:
-    """Test that the KV cache preserves the logits. Edits such as rotary positions break that."""
-    tokens = list(range(min(16, context_length)))
+def supports_kv_cache(model: GPT, max_length: int) -> bool:
+    """Test that the KV cache preserves the logits, which rotary positions or a local mask break."""
+    tokens = list(range(max_length))  # the last one attends to every position of the sample
     with suppress(RuntimeError, IndexError), disable_tf32():
         expected = compute_next_logits(model, tokens, 0)
         actual = compute_next_logits(model, tokens, len(tokens) - 1)
-        # With several new tokens, this raises if an edit has its own (T, T) mask.
-        compute_next_logits(model, tokens, len(tokens) // 2)
         return is_close(actual, expected)
     return False
 
@@ -1425,6 +1444,7 @@ def supports_kv_cache(model: GPT, context_length: int) -> bool:
 CHECKPOINT_FORMAT = 5
 FINGERPRINT_TOKENS = slice(0, None, 3200)  # 16 token ids, evenly spaced in the vocabulary
 LOG_COLUMNS = ("step", "loss", "val_loss", "lr", "step_ms", "tokens_per_sec")
+LOG_ROWS_PATTERN = r"(\d+,[^\ufffd\n]*\n|\n)*\d*(,.*)?"  # valid UTF-8; the last may be truncated
 
 
 class Checkpoint(NamedTuple):
@@ -1503,7 +1523,9 @@ def migrate_checkpoint(fields: dict) -> None:
 
 def load_model_weights(model: GPT, checkpoint: Checkpoint, settings: Settings) -> None:
     source = settings.resume or settings.init_from
-    mismatch = f"This script's code changes the predictions of {source}. Undo or redo your edits."
+    script = Path(re.sub(r"\w+\.pt$", "", source), "script.py")  # source may name a checkpoint
+    advice = f"use {script}, or the same edits" if script.exists() else "undo your edits"
+    mismatch = f"This script's code changes the predictions of {source}. To keep them, {advice}."
     with reraise_as_user_error(mismatch):
         missing_keys, unexpected_keys = model.load_state_dict(checkpoint.model, strict=False)
     model.trained_length = checkpoint.context
@@ -1513,7 +1535,7 @@ def load_model_weights(model: GPT, checkpoint: Checkpoint, settings: Settings) -
         require(fingerprint.isfinite().all(), f"{source} gives non-finite logits.")
         if not is_close(fingerprint, checkpoint.fingerprint):
             require(not settings.resume and not settings.export, mismatch)
-            print_rank0(f"warning: this script's code changes the predictions of {source}")
+            print_rank0(f"warning: {mismatch}")
 
     for label, keys in {"missing": missing_keys, "unexpected": unexpected_keys}.items():
         if keys:
@@ -1591,13 +1613,11 @@ def is_run_directory(directory: Path) -> bool:
 
 def write_run_metadata(directory: Path, completed_steps: int, setting_values: Values) -> None:
     """Write the settings, a copy of this script, and the log up to completed_steps."""
-    log = ",".join(LOG_COLUMNS) + "\n"
-    with suppress(FileNotFoundError):
-        old_log = (directory / "log.csv").read_text("utf-8")
-        for row, step in re.findall(r"(?m)^((\d+)[,;].*)", old_log):
-            if int(step) < completed_steps:  # a killed run has logged steps that it did not save
-                log += row + "\n"
+    script_path = directory / "script.py"
+    if SOURCE and script_path.exists() and script_path.read_bytes() != SOURCE.encode():
+        keep_old_file(script_path, completed_steps)
 
+    log = trim_log(directory / "log.csv", completed_steps)
     settings_json = json.dumps(setting_values, indent=2)
     for name, text in {"settings.json": settings_json, "script.py": SOURCE, "log.csv": log}.items():
         if text:  # a notebook has no SOURCE
@@ -1605,12 +1625,38 @@ def write_run_metadata(directory: Path, completed_steps: int, setting_values: Va
                 file.write(text.encode())
 
 
+def trim_log(path: Path, completed_steps: int) -> str:
+    """Return the log without the steps that a killed run has logged, but not saved."""
+    log = io.StringIO()
+    writer = csv.DictWriter(log, LOG_COLUMNS, extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+
+    with suppress(FileNotFoundError):
+        old_log = path.read_text("utf-8-sig", "replace")
+        if not re.fullmatch(log.getvalue() + LOG_ROWS_PATTERN, old_log):
+            keep_old_file(path, completed_steps)  # it has other columns, or another dialect
+        for row in csv.DictReader(io.StringIO(old_log)):
+            with suppress(KeyError, ValueError):  # the row has no step
+                if row["loss"] and int(row["step"]) < completed_steps:
+                    writer.writerow(row)
+    return log.getvalue()
+
+
+def keep_old_file(path: Path, completed_steps: int) -> None:
+    new_path = path.with_stem(f"{path.stem}_step{completed_steps}")
+    while new_path.exists():
+        new_path = new_path.with_stem(new_path.stem + "_")
+    path.rename(new_path)
+    print_rank0(f"kept the earlier {path.name} as {new_path}")
+
+
 def plot_losses(directory: Path) -> None:
     from matplotlib.figure import Figure  # an optional dependency
 
     path = directory / "log.csv"  # a full disk may have truncated its last row
-    log: Any = np.genfromtxt(path, delimiter=",", names=True, ndmin=1, invalid_raise=False)
-    val_rows = log[log["val_loss"] >= 0]  # the other rows have nan
+    with reraise_as_user_error(f"Cannot plot {path}."):
+        log: Any = np.genfromtxt(path, delimiter=",", names=True, ndmin=1, invalid_raise=False)
+        val_rows = log[log["val_loss"] >= 0]  # the other rows have nan
 
     figure = Figure()
     axes = figure.add_subplot(xlabel="step", ylabel="loss", title=directory)

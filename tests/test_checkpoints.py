@@ -90,6 +90,7 @@ def test_resume_finishes_run_from_any_directory(monkeypatch, add_pre_forward_hoo
     monkeypatch.chdir("a")
     train_gpt.run(resume=".")
     assert_same_run(".", "../b")
+    assert list_filenames(".") == list_filenames("../b")
 
 
 def test_run_restores_signal_handlers_after_error(add_pre_forward_hook):

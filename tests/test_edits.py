@@ -14,9 +14,11 @@ from support.edits import (
     append_to_init,
     import_patched_script,
     insert_after_step,
+    insert_before_loop,
     insert_before_update,
     patch_setting,
     replace_activation,
+    replace_attention_arguments,
     replace_block_input,
     replace_call,
     replace_head_input,
@@ -154,13 +156,18 @@ def test_resume_restores_optimizer_state_that_is_not_a_tensor():
     assert_same_run("a", "b")
 
 
-def test_sample_disables_kv_cache_for_sliding_window_attention(tokenizer):
-    script = import_patched_script(use_sliding_window_attention(20))
-    model, lengths = script.run(**TINY | dict(T=32, save=False)), []
-    with model.register_forward_hook(lambda _, args, __: lengths.append(args[0].size(1))):
-        text = script.sample(model, "Speak", temperature=0, sample_tokens=28)
-    assert text == tokenizer.decode(decode_greedy(model, tokenizer.encode("Speak"), 28))
-    assert lengths[-1] > 20  # the KV cache was disabled
+@pytest.mark.parametrize("prompt, count", [("Speak", 28), (" a" * 22, 6), (" a" * 29, 1)])
+def test_sample_disables_kv_cache_for_sliding_window_attention(prompt, count, tokenizer):
+    """Unlike a (T, T) mask, this one accepts any number of cached keys without an error."""
+    mask = "attn_mask=torch.ones(T, k.size(2)).tril().triu(-23).bool() if T > 1 else None"
+    script = import_patched_script(replace_attention_arguments(mask))
+    model = script.run(**TINY | dict(T=32, save=False))
+    passes = []
+    with model.register_forward_hook(lambda _, __, output: passes.append(output[0][0, -1])):
+        text = script.sample(model, prompt, temperature=0, sample_tokens=count)
+    tokens = decode_greedy(model, tokenizer.encode(prompt), count)
+    assert text == tokenizer.decode(tokens)
+    torch.testing.assert_close(passes[-1], model(torch.tensor([tokens[:-1]]))[0][0, -1])
 
 
 def test_earlier_edit_applies_to_init_from_but_not_resume(run_expecting_error):
@@ -336,3 +343,13 @@ def test_run_preserves_float32_matmul_precision(add_pre_forward_hook):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert seen == {"high"}
+
+
+def test_validation_and_saving_keep_each_module_mode():
+    script = import_patched_script(insert_before_loop("model.h[0].eval(); model.h[0].mlp.train()"))
+    settings = TINY | dict(dropout=0.3, val_fraction=0.2, steps=3)
+    script.run(**settings, out="a", eval_every=0)
+    script.run(**settings, out="b", eval_every=1, save_every=1)
+    assert_same_run("a", "b")
+    train_gpt.run(**settings, out="unedited")
+    assert read_log_column("a") != read_log_column("unedited")

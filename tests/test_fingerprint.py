@@ -1,6 +1,7 @@
 """The fingerprint detects weights that are loaded under code with different predictions."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -42,15 +43,16 @@ def test_load_model_weights_detects_edited_code(name, run_expecting_error, capsy
     script = import_patched_script(MODEL_EDITS[name])
     script.run(**TINY | dict(out="trained"))
     before = Path("trained/checkpoint.pt").read_bytes()
-    assert contains_words(run_expecting_error({}, resume="trained", steps=9), "edits")
-    assert contains_words(run_expecting_error(LOAD, init_from="trained", export="hf"), "edits")
+    for job in (dict(resume="trained"), dict(init_from="trained/checkpoint.pt", export="hf")):
+        assert contains_words(run_expecting_error(job, steps=9), "edits", "trained/script.py")
     assert Path("trained/checkpoint.pt").read_bytes() == before and not Path("hf").exists()
     assert Path("trained/script.py").read_text() == Path(script.__file__).read_text()
 
     capsys.readouterr()
     for settings in (dict(steps=0, val_fraction=0.2), dict(steps=1, out="edited")):
         train_gpt.run(init_from="trained", **settings)
-        assert capsys.readouterr().out.count("changes the predictions of trained") == 1
+        (warning,) = re.findall("changes the predictions.*", capsys.readouterr().out)
+        assert contains_words(warning, "trained/script.py")
     train_gpt.run(resume="edited", steps=2)  # which is a run of this code
     train_gpt.run(init_from="edited", **LOAD)
     assert "predictions" not in capsys.readouterr().out

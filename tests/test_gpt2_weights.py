@@ -127,7 +127,7 @@ def test_load_model_weights_reports_unexpected_keys_in_one_short_line(hf_model, 
     output = capsys.readouterr().out
     (line,) = [line for line in output.splitlines() if "unexpected" in line]
     assert contains_words(line, 6, "h.0.attn.c_attn.bias") and len(line) <= 100
-    assert "changes the predictions of hf" in output
+    assert "changes the predictions of hf" in output and "script.py" not in output
 
 
 def test_load_model_weights_rejects_non_finite_weights(hf_model, run_expecting_error):

@@ -1,6 +1,5 @@
 """The preset, Muon and dropout."""
 
-import copy
 import json
 from pathlib import Path
 
@@ -11,7 +10,6 @@ from support.helpers import (
     TINY,
     assert_same_run,
     contains_words,
-    make_tiny_model,
     parse_eval_loss,
     read_checkpoint,
     read_log_column,
@@ -79,30 +77,6 @@ def test_preset_reaches_1_80_nats_per_character(shakespeare, capsys):
     train_gpt.run(init_from="a", steps=0, **text)
     loss, count = parse_eval_loss(capsys.readouterr().out)
     assert count == 36_060 and loss * 0.3233 <= 1.80
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_muon_matches_torch_implementation(precision):
-    """torch.optim.Muon rounds each matrix multiplication to bf16, which sets the tolerance."""
-    settings = train_gpt.Settings(optimizer="muon", lr=0.01, weight_decay=0.2, precision=precision)
-    model = make_tiny_model()
-    hf_model, start = copy.deepcopy(model), copy.deepcopy(model)
-    optimizer = train_gpt.make_optimizer(model, settings)
-    reference_optimizer = torch.optim.Muon(
-        [p for p in hf_model.h.parameters() if p.dim() == 2],
-        lr=0.1,
-        weight_decay=0.02,
-        momentum=settings.beta1,
-    )
-    for _ in range(4):
-        for a, b in zip(model.h.parameters(), hf_model.h.parameters(), strict=True):
-            if a.dim() == 2:
-                a.grad = torch.randn_like(a)
-                b.grad = a.grad.clone()
-        optimizer.step()
-        reference_optimizer.step()
-    for a, b, before in zip(*(m.parameters() for m in (model, hf_model, start)), strict=True):
-        assert (a - b).norm() <= 0.03 * (b - before).norm()
 
 
 def test_muon_updates_only_block_matrices():

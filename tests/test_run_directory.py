@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.edits import import_patched_script
+from support.edits import import_patched_script, insert_before_update
 from support.helpers import (
     SCRIPT,
     TINY,
@@ -70,3 +70,27 @@ def test_reserve_run_directory_protects_unrelated_script(run_expecting_error):
         contains_words(run_expecting_error(out="."), "script.py")
         and Path("script.py").read_text() == "mine"
     )
+
+
+def test_resume_keeps_each_earlier_script(capsys):
+    scripts = [import_patched_script(insert_before_update(f"version = {n}")) for n in range(3)]
+    scripts[0].run(**TINY | dict(out="a", steps=2))
+    scripts[0].run(resume="a", steps=3)
+    assert list_filenames("a") == ["checkpoint.pt", "log.csv", "script.py", "settings.json"]
+
+    with pytest.raises(scripts[1].UserError):  # it saves nothing, so the step stays at 3
+        scripts[1].run(resume="a", steps=4, lr=1e300)
+    scripts[2].run(resume="a", steps=4)
+    filenames = ["script_step3.py", "script_step3_.py", "script.py"]
+    assert [Path("a", name).read_text() for name in filenames] == [s.SOURCE for s in scripts]
+    output = capsys.readouterr().out
+    assert output.count("a/script_step3.py") == output.count("a/script_step3_.py") == 1
+
+
+def test_resume_reports_stale_export(capsys):
+    run_tiny(out="a", export="hf", steps=2)
+    train_gpt.run(resume="a")
+    assert "earlier step" not in capsys.readouterr().out
+    train_gpt.run(resume="a", steps=3)
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "earlier step" in line]
+    assert contains_words(line, Path("hf").resolve(), "export")

@@ -145,3 +145,11 @@ def test_sampling_without_steps_needs_no_input_and_writes_nothing(capsys):
     train_gpt.run(init_from="a", steps=0, input="text.txt", **settings)
     assert capsys.readouterr().out.split("sample:\n")[1] == final_sample != "Hello\n"
     assert os.listdir() == ["a"]
+
+
+@pytest.mark.parametrize("ending", ["\n", "\n\n", "\n\n\n", " \n\n", ".\n\t\n"], ids=repr)
+def test_prompt_has_the_tokens_of_the_training_text(ending, tokenizer, add_pre_forward_hook):
+    inputs = []
+    add_pre_forward_hook(lambda _, x: inputs.append(x[0].tolist()))
+    train_gpt.sample(make_tiny_model(), f"Q: name red{ending}", sample_tokens=1)
+    assert inputs[-1] + tokenizer.encode("A") == tokenizer.encode(f"Q: name red{ending}A")

@@ -192,6 +192,7 @@ def test_find_files_excludes_run_files(source, out):
     run_tiny(input=source, out=out, steps=3)
     if out != ".":
         write_files({f"{out}/notes.md": "This run went well."})
+    Path(out, "script.py").write_text("an earlier version, which the resume keeps")
     train_gpt.run(resume=out, steps=6)
     run_tiny(input=source, out="b")
     assert_same_run(out, "b")
@@ -278,3 +279,7 @@ def test_run_copies_script_in_ascii_locale():
     ascii_locale = dict(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
     run_cli(TINY | dict(out="a"), env=os.environ | ascii_locale)
     assert Path("a/script.py").read_bytes() == Path(train_gpt.__file__).read_bytes()
+
+
+def test_load_tokenizer_needs_no_argument(tokenizer):
+    assert train_gpt.load_tokenizer().encode("Grüße") == tokenizer.encode("Grüße")

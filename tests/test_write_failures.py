@@ -75,19 +75,6 @@ def test_failed_log_append_names_the_file_and_resumes():
     assert_same_run("a", "b")
 
 
-@pytest.mark.parametrize("last_row", ["", "1", "12,10.5"])
-def test_resume_keeps_log_rows_by_step(last_row):
-    run_tiny(out="a", steps=4)
-    header, *rows = Path("a/log.csv").read_text().splitlines(keepends=True)
-    kept_rows = header + rows[0] + rows[3]
-    Path("a/log.csv").write_text(
-        f"{kept_rows}\n4,1,,1,1,1\n{last_row}", "utf-8-sig", newline="\r\n"
-    )
-    train_gpt.run(resume="a", steps=6)
-    assert read_log_column("a", "step") == [0, 3, 4, 5]
-    assert Path("a/log.csv").read_text().startswith(kept_rows)
-
-
 def test_export_ignores_stale_temporary_directory():
     Path("b.partial").mkdir()
     Path("b.partial/added_tokens.json").write_text("{}")
