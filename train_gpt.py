@@ -319,7 +319,7 @@ def train(settings: Settings, session: Session) -> GPT:
     scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: lr_factor(step, settings))
 
     session.set_dataset(tokens)
-    session.setup(model=model, loader=training_loader, optimizer=optimizer, scheduler=scheduler)
+    session.start_run(model=model, loader=training_loader, optimizer=optimizer, scheduler=scheduler)
     model = wrap_for_training(model, session)  # sampled softmax, compile and DDP, if enabled
     model.train()
 
@@ -351,7 +351,7 @@ def train(settings: Settings, session: Session) -> GPT:
         session.finish_step(step, step_loss, step_ms, tokens_per_second)
         scheduler.step()  # last, so that the log has the lr that was used
         del logits, loss  # so that the next step can reuse their memory
-    return session.finish()
+    return session.finish_run()
 
 
 # ==== The chapter ends here, and you may stop. The rest starts with run(), which calls train(). ===
@@ -409,6 +409,7 @@ def run(**flags: object) -> GPT | None:
     with ExitStack() as exit_stack:  # releases locks, files and signal handlers, even on an error
         checkpoint = load_source_checkpoint(make_settings(flags), exit_stack)
         settings = resolve_settings(flags, checkpoint)
+        exit_stack.enter_context(report_out_of_memory(settings))
         if settings.show_batch:
             show_batch(settings)
             return None
@@ -655,11 +656,11 @@ class Session:
     # Set by set_dataset
     tokens: Any = None
     dataset_hash: str = ""
-    val_fractions: Any = None  # see Checkpoint.held_out
+    held_out: Any = None  # see Checkpoint
     val_batches: Any = None
     metric_name: str = ""
 
-    # Set by setup
+    # Set by start_run
     model: Any = None  # the unwrapped GPT
     loader: Any = None
     optimizer: Any = None
@@ -680,13 +681,13 @@ class Session:
             )
 
         fraction = min(self.checkpoint.held_out.get(self.dataset_hash, 1), settings.val_fraction)
-        self.val_fractions = self.checkpoint.held_out | {self.dataset_hash: fraction}
+        self.held_out = self.checkpoint.held_out | {self.dataset_hash: fraction}
         if settings.val_fraction:
             self.val_batches = make_eval_batches(tokens, settings)
         is_held_out = fraction == settings.val_fraction
         self.metric_name = "val loss" if is_held_out else "loss on training text"
 
-    def setup(self, *, model: GPT, loader: Any, optimizer: Optimizer, scheduler: Any) -> None:
+    def start_run(self, *, model: GPT, loader: Any, optimizer: Optimizer, scheduler: Any) -> None:
         """Open the run directory, and restore the training state of a resumed run."""
         settings = self.settings
         self.model = model
@@ -709,7 +710,7 @@ class Session:
         self.free_checkpoint_tensors()
 
         if settings.init_from and settings.val_fraction and not settings.resume:
-            self.validate()
+            self.validate_model()
         model.trained_length = max(self.checkpoint.context, settings.T)
 
     def free_checkpoint_tensors(self) -> None:
@@ -800,16 +801,16 @@ class Session:
             tokens_per_sec=round(tokens_per_second),
         )
         for name, value in metrics.items():
-            require(name in LOG_COLUMNS, f"To log {name}, add {name!r} to LOG_COLUMNS.")
+            require(name in LOG_COLUMNS, f"Add {name!r} to LOG_COLUMNS, to log it.")
             row[name] = format(value)  # unlike str, this gives a scalar tensor's number
         if settings.val_fraction and (validation_is_due or is_last):
-            row["val_loss"] = self.validate()
+            row["val_loss"] = self.validate_model()
         if self.log_file:  # close_log reports a failed write
             csv.DictWriter(self.log_file, LOG_COLUMNS, lineterminator="\n").writerow(row)
         if save_is_due and not is_last:
             self.save_training_state()
 
-    def validate(self) -> float:
+    def validate_model(self) -> float:
         label = f"{format_step(self.completed_steps)}, {self.metric_name}"
         val_loss = evaluate_loss(self.model, self.val_batches, self.settings, label)
         if val_loss < self.best_loss:
@@ -834,7 +835,7 @@ class Session:
             fingerprint=fingerprint,
             context=self.model.trained_length,
             text=self.dataset_hash,
-            held_out=self.val_fractions,
+            held_out=self.held_out,
             step=self.completed_steps,
             batch=get_global_batch_size(self.settings),
             position=self.loader.current_position,
@@ -846,7 +847,7 @@ class Session:
                 torch.save(checkpoint._asdict(), file)
             print_rank0(f"saved {path} after {checkpoint.step} steps")
 
-    def finish(self) -> GPT:
+    def finish_run(self) -> GPT:
         """Save, and return the unwrapped model. If a signal interrupted training, exit instead."""
         self.save_training_state()
         del self.optimizer  # frees its state before sampling and export
@@ -1105,17 +1106,19 @@ class Muon(torch.optim.AdamW):
     def __init__(self, parameters: Any, model: GPT, settings: Settings, **options: Any) -> None:
         super().__init__(parameters, **options)
         self.settings = settings
-        embeddings = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
-        self.matrices = {
-            p
-            for p in model.parameters()
-            if p.dim() == 2 and p not in embeddings and len(p) < settings.vocab_size  # not lm_head
-        }
+        self.embeddings = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            matrices = [p for p in group["params"] if p in self.matrices and p.grad is not None]
+            matrices = [
+                p
+                for p in group["params"]
+                if p.grad is not None
+                and p.dim() == 2
+                and p not in self.embeddings
+                and len(p) < self.settings.vocab_size  # not lm_head
+            ]
             for shape in {p.shape for p in matrices}:  # batching matrices of one shape is faster
                 self.update_matrices([p for p in matrices if p.shape == shape], group)
         super().step()
@@ -1434,14 +1437,14 @@ def supports_kv_cache(model: GPT, max_length: int) -> bool:
     tokens = list(range(max_length))  # the last one attends to every position of the sample
     with suppress(RuntimeError, IndexError), disable_tf32():
         expected = compute_next_logits(model, tokens, 0)
-        actual = compute_next_logits(model, tokens, len(tokens) - 1)
+        actual = compute_next_logits(model, tokens, max_length - 1)
         return is_close(actual, expected)
     return False
 
 
 # ---- 14. Checkpoints, their migrations and the run directory -------------------------------------
 
-CHECKPOINT_FORMAT = 5
+CHECKPOINT_FORMAT = 5  # raise it when a field changes meaning, and extend migrate_checkpoint
 FINGERPRINT_TOKENS = slice(0, None, 3200)  # 16 token ids, evenly spaced in the vocabulary
 LOG_COLUMNS = ("step", "loss", "val_loss", "lr", "step_ms", "tokens_per_sec")
 LOG_ROWS_PATTERN = r"(\d+,[^\ufffd\n]*\n|\n)*\d*(,.*)?"  # valid UTF-8; the last may be truncated
@@ -1635,7 +1638,7 @@ def trim_log(path: Path, completed_steps: int) -> str:
         old_log = path.read_text("utf-8-sig", "replace")
         if not re.fullmatch(log.getvalue() + LOG_ROWS_PATTERN, old_log):
             keep_old_file(path, completed_steps)  # it has other columns, or another dialect
-        for row in csv.DictReader(io.StringIO(old_log)):
+        for row in csv.DictReader(old_log.splitlines()):
             with suppress(KeyError, ValueError):  # the row has no step
                 if row["loss"] and int(row["step"]) < completed_steps:
                     writer.writerow(row)
@@ -1647,7 +1650,7 @@ def keep_old_file(path: Path, completed_steps: int) -> None:
     while new_path.exists():
         new_path = new_path.with_stem(new_path.stem + "_")
     path.rename(new_path)
-    print_rank0(f"kept the earlier {path.name} as {new_path}")
+    print_rank0(f"kept the earlier {path} as {new_path}")
 
 
 def plot_losses(directory: Path) -> None:
@@ -1866,7 +1869,7 @@ def all_reduce(value: float, device: str, operation: Any = dist.ReduceOp.SUM) ->
 
 
 def configure_malloc() -> None:
-    """Make glibc keep freed memory. Otherwise page faults slow every step."""
+    """Make glibc keep freed memory, until the process exits. Page faults would slow every step."""
     with suppress(OSError):  # not every system has glibc
         glibc = ctypes.CDLL("libc.so.6")
         glibc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
@@ -1911,6 +1914,19 @@ def reraise_as_user_error(message: str) -> Iterator[None]:
         raise UserError(f"{message} Reason:{format_exception_chain(error)}") from error
 
 
+@contextmanager
+def report_out_of_memory(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        require(
+            not re.search(OOM_PATTERN, repr(error)),
+            f"Out of memory with B={settings.B} and T={settings.T}. "
+            f"Lower B (and raise grad_accum), T or the model's size. {error}",
+        )
+        raise
+
+
 def format_exception_chain(error: Any) -> str:
     return f"{format_exception_chain(error.__cause__)} {error}" if error else ""
 
@@ -1948,11 +1964,6 @@ def main(argv: Any = None) -> None:
         sys.exit(130)  # the shell's convention for Ctrl-C
     except (UserError, OSError, torch._dynamo.exc.ShortenTraceback) as error:
         sys.exit(textwrap.shorten(f"error: {error}", 600))  # torch.compile raises ShortenTraceback
-    except Exception as error:
-        if re.search(OOM_PATTERN, repr(error)):
-            advice = "Out of memory. Lower B (and raise grad_accum), T or the model's size."
-            sys.exit(textwrap.shorten(f"error: {advice} {error}", 600))
-        raise
 
 
 if __name__ == "__main__":

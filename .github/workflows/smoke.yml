@@ -19,7 +19,7 @@ jobs:
         with:
           python-version: "3.15"
       - run: python -m pip install -r requirements.txt
-      # Some hosted Windows runners report AMX and then die on a bf16 product (oneDNN issue 5689).
+      # Some hosted Windows runners report AMX, but crash in a bf16 matmul (oneDNN issue 5689).
       - if: runner.os == 'Windows'
         run: echo ONEDNN_MAX_CPU_ISA=AVX512_CORE_BF16 >> "$GITHUB_ENV"
         shell: bash
