@@ -21,7 +21,10 @@ from pathlib import Path
 
 import torch
 
-SCRIPT = Path(__file__).parent.with_name("train_gpt.py")
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from support.helpers import SCRIPT, format_flags
+from support.processes import make_torchrun_command
+
 WORKLOADS = {
     "default": dict(steps=10, log_every=1),
     "preset": dict(preset="small", steps=50, log_every=1),
@@ -42,16 +45,8 @@ def make_command(interface, settings):
     if interface == "import":
         return [sys.executable, "-c", f"import train_gpt; train_gpt.run(**{settings})"]
 
-    flags = []
-    for name, value in settings.items():
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            flags.append(f"--{flag}" if value else f"--no-{flag}")
-        else:
-            flags.append(f"--{flag}={value}")
-    torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc_per_node=2"
-    launcher = torchrun.split() if interface == "torchrun" else []
-    return [sys.executable, *launcher, "train_gpt.py", *flags]
+    launcher = make_torchrun_command(2)[:-1] if interface == "torchrun" else [sys.executable]
+    return [*launcher, "train_gpt.py", *format_flags(settings)]
 
 
 def hash_outputs(output, run_directory):

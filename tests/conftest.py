@@ -1,19 +1,23 @@
-import errno
 import os
+from functools import cache
 from pathlib import Path
 
-import train_gpt  # before torch, so that idle threads yield to the other test process
-
-# isort: split
-import pytest
-from support.helpers import SCRIPT, TINY, format_flags, make_reference_tokenizer
+if "PYTEST_XDIST_WORKER" in os.environ:  # before torch is imported; subprocesses inherit it
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 # A hub mirror may set a timeout of years, which overflows in httpx2 2.19. Cap it at one day.
 if int(os.getenv("HF_HUB_ETAG_TIMEOUT", 0)) > 86_400:
     os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 
+import pytest
+import transformers
+from support.helpers import SCRIPT, TINY, format_flags, make_reference_tokenizer
+
+import train_gpt
+
 
 def get_corpus_path(variable):
+    """The chapter and its texts are not in the repository, so environment variables name them."""
     if not os.environ.get(variable):
         pytest.skip(f"set {variable} to the path of that text")
     return Path(os.environ[variable])
@@ -84,9 +88,23 @@ def forbid_forward(add_pre_forward_hook):
     add_pre_forward_hook(lambda *_: pytest.fail("the model ran"))
 
 
-@pytest.fixture(params=["ENOLCK", "ENOTSUP"])
-def file_system_without_locks(request, monkeypatch):
-    def flock(*_):
-        raise OSError(getattr(errno, request.param), "no locks")
+@pytest.fixture(autouse=True)
+def skip_fsync(monkeypatch):
+    """It is slow, and matters only after a power failure. Launched processes still call it."""
+    monkeypatch.setattr(os, "fsync", lambda _file: None)
 
-    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+
+@pytest.fixture(autouse=True, scope="session")
+def cache_hub_tokenizer():
+    """Each export loads it twice, which takes longer than a tiny run."""
+    load = transformers.GPT2Tokenizer.from_pretrained
+    load_cached = cache(load)
+
+    def from_pretrained(source, *args, **options):
+        return (
+            load_cached(source)
+            if source == train_gpt.GPT2 and not options
+            else load(source, *args, **options)
+        )
+
+    transformers.GPT2Tokenizer.from_pretrained = staticmethod(from_pretrained)

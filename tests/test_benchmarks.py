@@ -1,18 +1,21 @@
 """Run each benchmark script on a tiny workload. No test depends on the measured times."""
 
 import json
-import sys
+from pathlib import Path
 
+import compare
 import pytest
 from support.edits import import_patched_script, replace_activation
-from support.helpers import SCRIPT, TINY_ARCHITECTURE, format_flags, run_cli
+from support.helpers import SCRIPT, TINY, TINY_ARCHITECTURE, format_flags, run_tiny
+from support.processes import run_forked
 
 TINY_WORKLOAD = TINY_ARCHITECTURE | dict(B=1, T=8, device="cpu", precision="fp32", sample_tokens=2)
 
 
 def run_benchmark_script(filename, *arguments):
-    program = [sys.executable, str(SCRIPT.parent / "tests" / filename), *arguments]
-    return run_cli({}, program).stdout
+    path = str(SCRIPT.parent / "tests" / filename)
+    code = f"sys.argv[1:] = {arguments}; runpy.run_path({path!r}, run_name='__main__')"
+    return run_forked({}, code).stdout
 
 
 def parse_table_rows(output):
@@ -42,11 +45,14 @@ def test_benchmark_worker_prints_time_and_peak_memory(job, implementation):
     assert output.count("time: ") == output.count("peak bytes: ") == 1
 
 
-@pytest.mark.parametrize(
-    "edits, identical", [([], "yes"), ([replace_activation("F.gelu(x)")], "no")]
-)
-def test_compare_detects_different_outputs(edits, identical):
-    other = import_patched_script(*edits).__file__
+def test_compare_reports_identical_outputs_of_a_copy():
     options = ["--rounds=1", "--interfaces=script", f"--settings={json.dumps(TINY_WORKLOAD)}"]
-    (row,) = parse_table_rows(run_benchmark_script("compare.py", other, "default", *options))
-    assert float(row[4]) > 0 and row[-1] == identical
+    (row,) = parse_table_rows(run_benchmark_script("compare.py", str(SCRIPT), "default", *options))
+    assert float(row[4]) > 0 and row[-1] == "yes"
+
+
+def test_compare_hash_detects_different_weights_and_samples():
+    run_tiny(out="a")
+    import_patched_script(replace_activation("F.gelu(x)")).run(**TINY, out="b")
+    outputs = [("sample:\none", "a"), ("sample:\none", "b"), ("sample:\ntwo", "a")]
+    assert len({compare.hash_outputs(text, Path(directory)) for text, directory in outputs}) == 3

@@ -1,28 +1,27 @@
 """The defaults are the chapter's experiment."""
 
 import inspect
+import os
 import random
 import re
-import sys
 import time
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import torch
 from support.helpers import (
     CHAPTER_LOSSES,
-    SCRIPT,
+    CPU,
     TINY_ARCHITECTURE,
-    assert_same_run,
     make_tiny_model,
     read_checkpoint,
     read_log_column,
-    run_cli,
+    run_reference_loop,
     run_tiny,
 )
+from support.processes import run_forked
 from torch import nn
 
 import train_gpt
@@ -34,7 +33,9 @@ def test_train_reproduces_chapter_losses(shakespeare, precision, tolerance):
     native = any(torch.cpu.get_capabilities().get(f) for f in ("avx512_bf16", "amx_bf16", "bf16"))
     if precision == "auto" and not (native or torch.cuda.is_available()):
         pytest.skip("auto is fp32 on this machine")
-    output = run_cli(dict(input=shakespeare, steps=11, precision=precision, save=False)).stdout
+    output = run_forked(
+        dict(input=shakespeare, steps=11, precision=precision, save=False, sample_tokens=0)
+    ).stdout
     assert "loaded 338025 tokens\n1 epoch = 660 batches\n" in output
     losses = [float(loss) for loss in re.findall(r"step \d+, loss: ([\d.]+)", output)]
     assert losses == pytest.approx([CHAPTER_LOSSES[0], CHAPTER_LOSSES[10]], abs=tolerance)
@@ -48,7 +49,7 @@ def test_chapter_listing_runs_unchanged_after_import(chapter, monkeypatch, capsy
     losses = [float(loss) for loss in re.findall(r"loss: ([\d.]+)", capsys.readouterr().out)]
 
     monkeypatch.setattr(train_gpt, "GPTConfig", GPTConfig)
-    train_gpt.run(n_layer=1, n_head=1, n_embd=8, steps=11, precision="fp32", out="a")
+    train_gpt.run(n_layer=1, n_head=1, n_embd=8, steps=11, out="a", **CPU)
     assert losses == pytest.approx(read_log_column("a")[::10], abs=1e-4)
 
 
@@ -67,14 +68,11 @@ def test_train_matches_reference_loop():
     torch.manual_seed(42)
     model, loader = GPT(GPTConfig(**TINY_ARCHITECTURE)), DataLoaderLite(4, 8)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    losses = []
-    for _ in range(8):
-        logits, loss = model(*loader.next_batch())
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-    assert logits.shape == (4, 8, 50257) and loader.tokens.dtype == torch.int64
+    losses, _ = run_reference_loop(model, loader, optimizer, 8)
+    assert (
+        model(loader.next_batch()[0])[0].shape == (4, 8, 50257)
+        and loader.tokens.dtype == torch.int64
+    )
     train_gpt.run(**TINY_ARCHITECTURE, T=8, steps=8, device="cpu", precision="fp32", out="a")
     assert read_log_column("a") == pytest.approx(losses, abs=1e-5)
 
@@ -112,33 +110,6 @@ def test_next_batch_matches_chapter_loader():
             assert loader.current_position == position
 
 
-def test_run_is_deterministic_for_a_seed():
-    for out, seed in (("a", 1), ("b", 1), ("c", 2)):
-        run_tiny(out=out, seed=seed)
-    assert_same_run("a", "b")
-    assert read_log_column("a") != read_log_column("c")
-
-
-def test_import_has_no_output_and_writes_no_files(tmp_path):
-    code = f"import sys; sys.path.insert(0, {str(SCRIPT.parent)!r})"
-    result = run_cli({}, [sys.executable, "-c", f"{code}; import train_gpt"])
-    assert result.stdout == result.stderr == ""
-    assert [path.name for path in tmp_path.iterdir()] == ["text.txt"]
-
-
-@pytest.mark.parametrize("file", [None, "cell.py", "Untitled-1"])
-def test_script_runs_in_notebook_cell(file):
-    """sys.argv holds the kernel's flags. Only VS Code sets __file__, and it may not be saved."""
-    source = SCRIPT.read_text()
-    for name, value in dict(n_layer=1, n_head=1, n_embd=8, T=8, steps=2).items():
-        source = re.sub(rf"(?m)^(    {name}: int = )\d+", rf"\g<1>{value}", source)
-    Path("cell.py").write_text(source)
-    Path("text.txt").rename("input.txt")
-    cell = f"__file__ = {file!r}; " * bool(file) + "exec(open('cell.py').read())"
-    run_cli({}, [sys.executable, "-c", cell, "--f=kernel.json"])
-    assert len(read_log_column("runs/1")) == 2
-
-
 def test_step_time_covers_only_step_and_synchronize(monkeypatch):
     """Only the patched functions advance the fake clock, each by a different power of ten."""
     now = [0.0]
@@ -171,26 +142,6 @@ def test_pick_device_prefers_cuda_then_mps(cuda, mps, expected, monkeypatch):
     assert train_gpt.pick_device("auto") == expected
 
 
-@pytest.mark.parametrize(
-    "feature, expected", [("avx2", "fp32"), ("avx512_bf16", "bf16"), ("amx_bf16", "bf16")]
-)
-def test_pick_precision_selects_bf16_only_if_native(feature, expected, monkeypatch, capsys):
-    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {feature: True})
-    run_tiny(precision="auto", steps=1, save=False)
-    assert f"precision: {expected}\n" in capsys.readouterr().out
-
-
-def test_pick_precision_selects_fp32_if_gpu_emulates_bf16(monkeypatch):
-    monkeypatch.setattr(
-        torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation
-    )
-    for device in ("cuda", "cuda:1"):
-        assert train_gpt.pick_precision(device) == "fp32"
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
-    assert train_gpt.pick_precision("cuda:1") == "bf16"
-
-
 def test_run_resolves_device_and_precision_once_and_saves_auto(monkeypatch):
     for name in ("pick_device", "pick_precision"):
         monkeypatch.setattr(train_gpt, name, Mock(wraps=getattr(train_gpt, name)))
@@ -198,3 +149,20 @@ def test_run_resolves_device_and_precision_once_and_saves_auto(monkeypatch):
     assert train_gpt.pick_device.call_count == train_gpt.pick_precision.call_count == 1
     settings = read_checkpoint("a")["settings"]
     assert settings["device"] == settings["precision"] == "auto"
+
+
+@pytest.mark.skipif(
+    "TINY_SHAKESPEARE" in os.environ, reason="the chapter's losses test the same run"
+)
+def test_default_run_matches_released_losses():
+    """The expected losses are the released script's, in fp32."""
+    output = run_forked(
+        dict(steps=3, log_every=1, precision="fp32", save=False, sample_tokens=0)
+    ).stdout
+    losses = [float(loss) for loss in re.findall(r"step \d+, loss: ([\d.]+)", output)]
+    assert losses == pytest.approx([10.956345, 9.784568, 9.094673], abs=1e-4)
+
+
+def test_bundled_text_has_released_token_count(capsys):
+    DataLoaderLite(4, 128)
+    assert "loaded 391483 tokens\n1 epoch = 764 batches\n" in capsys.readouterr().out

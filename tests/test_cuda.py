@@ -7,11 +7,10 @@ from support.helpers import (
     FULL_STEP_COUNT,
     TINY,
     contains_words,
-    make_torchrun_command,
     read_log_column,
-    run_cli,
     run_tiny,
 )
+from support.processes import make_torchrun_command, run_cli
 
 import train_gpt
 

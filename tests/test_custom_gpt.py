@@ -89,14 +89,19 @@ def test_make_optimizer_classifies_custom_gpt_parameters(script):
     }
 
 
-@pytest.mark.parametrize("cases", [[True], [True, False]])
-def test_run_supports_flattened_logits(cases):
+@pytest.mark.parametrize("with_targets_values", [[True], [True, False]])
+def test_run_supports_flattened_logits(with_targets_values):
     script = import_patched_script(
-        *[replace_returned_logits("logits.flatten(0, 1)", with_targets=case) for case in cases]
+        *[
+            replace_returned_logits("logits.flatten(0, 1)", with_targets=value)
+            for value in with_targets_values
+        ]
     )
     script.run(**RUN | dict(out="a", steps=3))
-    flat = script.run(resume="a", steps=6)
+    edited_model = script.run(resume="a", steps=6)
     reference_model = train_gpt.run(**RUN, out="b")
     assert_same_run("a", "b")
     assert read_log_column("a", "val_loss")[-1] == read_log_column("b", "val_loss")[-1]
-    assert script.sample(flat, "Speak now") == train_gpt.sample(reference_model, "Speak now")
+    assert script.sample(edited_model, "Speak now") == train_gpt.sample(
+        reference_model, "Speak now"
+    )

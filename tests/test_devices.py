@@ -47,8 +47,8 @@ def train_on_fake_device(device_type, script=train_gpt, **settings):
 def test_run_on_device_matches_cpu_losses_and_sample(device_type, capsys):
     run_tiny(out="a", sample_tokens=9, **RECIPE)
     train_on_fake_device(device_type, out="b", sample_tokens=9, **RECIPE)
-    on_cpu, on_device = capsys.readouterr().out.split(f"using device: {device_type}")
-    assert parse_sample(on_cpu) == parse_sample(on_device)
+    cpu_output, device_output = capsys.readouterr().out.split(f"using device: {device_type}")
+    assert parse_sample(cpu_output) == parse_sample(device_output)
     for name in ("loss", "val_loss"):
         assert read_log_column("b", name) == pytest.approx(read_log_column("a", name), abs=1e-5)
 
@@ -65,18 +65,18 @@ def test_preset_on_device_matches_cpu(device_type, precision, capsys):
     assert (read_log_column("b") == read_log_column("a")) == (precision == "fp32")
 
 
-@pytest.mark.parametrize("update", [{}, dict(optimizer="muon", sampled_softmax=256)], ids=str)
-def test_resume_works_across_devices(update):
-    first = FULL_STEP_COUNT if update else 0
-    run_tiny(out="a", **update, **RECIPE | dict(steps=first + 4))
-    train_on_fake_device("cuda", out="b", **update, **RECIPE | dict(steps=first + 1))
-    with use_fake_device("mps") as device:
-        train_gpt.run(resume="b", steps=first + 2)
-    train_gpt.run(resume="b", steps=first + 3, device="cpu")
-    with use_fake_device("cuda") as second:
-        train_gpt.run(resume="b", steps=first + 4, device="cuda:1")
-    assert (device.used_devices, second.used_devices) == ({"mps:0"}, {"cuda:1"})
-    assert not any(second.pending_at_clock_reads[1::2])
+@pytest.mark.parametrize("settings", [{}, dict(optimizer="muon", sampled_softmax=256)], ids=str)
+def test_resume_works_across_devices(settings):
+    step_offset = FULL_STEP_COUNT if settings else 0
+    run_tiny(out="a", **settings, **RECIPE | dict(steps=step_offset + 4))
+    train_on_fake_device("cuda", out="b", **settings, **RECIPE | dict(steps=step_offset + 1))
+    with use_fake_device("mps") as mps_device:
+        train_gpt.run(resume="b", steps=step_offset + 2)
+    train_gpt.run(resume="b", steps=step_offset + 3, device="cpu")
+    with use_fake_device("cuda") as cuda_device:
+        train_gpt.run(resume="b", steps=step_offset + 4, device="cuda:1")
+    assert (mps_device.used_devices, cuda_device.used_devices) == ({"mps:0"}, {"cuda:1"})
+    assert not any(cuda_device.pending_at_clock_reads[1::2])
     assert read_log_column("b") == pytest.approx(read_log_column("a"), abs=1e-5)
 
 
@@ -84,11 +84,11 @@ def test_resume_works_across_devices(update):
 def test_export_import_and_evaluation_work_on_device(device_type, capsys):
     train_on_fake_device(device_type, out="a", export="hf", val_fraction=0.2)
     assert torch.equal(load_exported_weights("hf"), read_checkpoint("a")["model"]["wte.weight"])
-    run_evaluation = dict(steps=0, input="text.txt", T=8, val_fraction=0.2, precision="fp32")
-    train_gpt.run(init_from="a", device="cpu", **run_evaluation)
+    evaluation_settings = dict(steps=0, input="text.txt", T=8, val_fraction=0.2, precision="fp32")
+    train_gpt.run(init_from="a", device="cpu", **evaluation_settings)
     expected = parse_eval_loss(capsys.readouterr().out)
     with use_fake_device(device_type) as device:
-        train_gpt.run(init_from="hf", **run_evaluation)
+        train_gpt.run(init_from="hf", **evaluation_settings)
     assert device.used_devices and parse_eval_loss(capsys.readouterr().out) == pytest.approx(
         expected
     )
@@ -132,6 +132,7 @@ def test_fingerprint_ignores_tf32_and_restores_it(tf32, capsys):
     with use_fake_device("cuda"):
         train_gpt.run(resume="b", steps=31, device="cuda")
         train_gpt.run(init_from="hf", steps=0, sample_tokens=0)
+    assert "warning" not in capsys.readouterr().out
     assert torch.get_float32_matmul_precision() == "high" and torch.backends.cuda.matmul.allow_tf32
 
 

@@ -7,17 +7,18 @@ import pytest
 import torch
 from support.edits import import_patched_script, replace_loss
 from support.helpers import (
+    CPU,
+    SCRIPT,
     TINY,
+    assert_same_run,
     contains_words,
     parse_eval_loss,
-    read_checkpoint,
     read_log_column,
     run_tiny,
 )
 
 import train_gpt
-
-CPU = dict(device="cpu", precision="fp32", sample_tokens=0)
+from train_gpt import Settings
 
 
 @pytest.fixture
@@ -37,22 +38,22 @@ def test_evaluation_covers_every_token_at_any_batch_size(T, run_evaluation, toke
     tokens = torch.tensor(tokenizer.encode(text)[:253])
     Path("other.txt").write_text(tokenizer.decode(tokens.tolist()))
     windows = [tokens[None, i : i + T + 1] for i in range(0, 252, T)]
-    total = sum(model(w[:, :-1], w[:, 1:])[1].item() * (w.size(1) - 1) for w in windows)
-    for batch in (dict(B=1, eval_batches=1), dict(B=5, grad_accum=2), dict(B=64)):
-        output = run_evaluation("a", input="other.txt", val_fraction=1, T=T, **batch)
-        assert parse_eval_loss(output) == pytest.approx((total / 252, 252), abs=1e-5)
+    total_loss = sum(model(w[:, :-1], w[:, 1:])[1].item() * (w.size(1) - 1) for w in windows)
+    for batch_settings in (dict(B=1, eval_batches=1), dict(B=5, grad_accum=2), dict(B=64)):
+        output = run_evaluation("a", input="other.txt", val_fraction=1, T=T, **batch_settings)
+        assert parse_eval_loss(output) == pytest.approx((total_loss / 252, 252), abs=1e-5)
     assert not Path("runs").exists()
 
 
 def test_validation_reuses_the_same_windows(add_pre_forward_hook, capsys):
-    seen = []
-    add_pre_forward_hook(lambda model, x: model.training or seen.extend(x.tolist()))
+    eval_rows = []
+    add_pre_forward_hook(lambda model, x: model.training or eval_rows.extend(x.tolist()))
     run_tiny(out="a", input="", val_fraction=0.5, eval_batches=1, eval_every=1, steps=2)
     train_gpt.run(resume="a", steps=4, B=2, grad_accum=2)
     lines = [line for line in capsys.readouterr().out.splitlines() if ", val loss" in line]
     assert len(lines) == 4 and all(contains_words(line, 512) for line in lines)
-    val_tokens = [row for row in seen if row != list(range(8))]  # the rest are the fingerprint's
-    assert val_tokens == val_tokens[:64] * 4
+    val_rows = [row for row in eval_rows if row != list(range(8))]  # the rest are the fingerprint's
+    assert val_rows == val_rows[:64] * 4
 
 
 def test_val_loss_is_independent_of_batch_size():
@@ -116,10 +117,35 @@ def test_init_from_validates_before_training(capsys):
     )  # it has improved
 
 
-def test_best_checkpoint_keeps_initial_weights_if_loss_rises():
-    run_tiny(out="a", val_fraction=0.2, steps=20)
-    run_tiny(init_from="a", out="b", val_fraction=0.2, lr=3.0, T=16, steps=3)
-    train_gpt.run(resume="b", steps=4)
-    best = train_gpt.run(init_from="b/best.pt", steps=0, **CPU)
-    torch.testing.assert_close(best.state_dict(), read_checkpoint("a")["model"], rtol=0, atol=0)
-    assert best.trained_length == 8
+@pytest.mark.parametrize("window_settings", [{}, dict(stride=1), dict(stride=3, shuffle=True)])
+def test_make_loader_excludes_validation_split(window_settings):
+    settings = Settings(B=1, T=5, val_fraction=0.25, **window_settings)
+    loader = train_gpt.make_loader(torch.arange(100), settings)
+    assert 70 <= max(loader.next_batch()[1].max() for _ in range(200)) < 75
+
+
+def test_validation_uses_evenly_spaced_windows(tokenizer, capsys):
+    Path("text.txt").write_text(SCRIPT.with_name("input.txt").read_text()[:5000])
+    model = run_tiny(out="a", val_fraction=0.5, eval_every=2, eval_batches=1)
+    tokens = tokenizer.encode(Path("text.txt").read_text())
+    val_tokens = torch.tensor(tokens[len(tokens) // 2 :])
+    count = (len(val_tokens) - 1) // 8
+    assert count > 64  # which make 512 tokens
+    rows = torch.stack([val_tokens[i * count // 64 * 8 :][:9] for i in range(64)])
+    expected = model(rows[:, :-1], rows[:, 1:])[1].item()
+    assert read_log_column("a", "val_loss")[-1] == pytest.approx(expected, abs=1e-5)
+    printed = [line for line in capsys.readouterr().out.splitlines() if ", val loss" in line]
+    assert [line.split(",")[0] for line in printed] == ["step 0", "step 2", "step 4", "step 5"]
+
+
+def test_make_eval_batches_rejects_short_validation_split(run_expecting_error, forbid_forward):
+    assert contains_words(run_expecting_error(val_fraction=0.01), "val_fraction")
+
+
+def test_validation_and_sampling_do_not_affect_training():
+    """Dropout makes the losses depend on the model's mode, and on the random state."""
+    settings = dict(val_fraction=0.2, shuffle=True, dropout=0.3)
+    run_tiny(out="a", eval_every=0, **settings)
+    run_tiny(out="b", eval_every=1, steps=3, sample_tokens=5, **settings)
+    train_gpt.run(resume="b", steps=6)
+    assert_same_run("a", "b")

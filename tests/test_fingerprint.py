@@ -17,15 +17,8 @@ from support.edits import (
     replace_layer,
     use_sliding_window_attention,
 )
-from support.helpers import (
-    TINY,
-    assert_same_run,
-    contains_words,
-    make_tiny_model,
-    read_checkpoint,
-    run_cli,
-    run_tiny,
-)
+from support.helpers import TINY, assert_same_run, contains_words, read_checkpoint, run_tiny
+from support.processes import run_cli
 
 import train_gpt
 
@@ -95,10 +88,3 @@ def test_fingerprint_tolerates_other_precision_and_kernels():
     run_cli(dict(resume="a", steps=41, precision="fp32"), env=scalar_kernel_environment)
     train_gpt.run(resume="a", steps=42, precision="bf16")
     assert read_checkpoint("a")["step"] == 42
-
-
-def test_compute_fingerprint_restores_random_state():
-    model = make_tiny_model()
-    expected = torch.get_rng_state()
-    train_gpt.compute_fingerprint(model, 8)
-    assert torch.equal(torch.get_rng_state(), expected)

@@ -16,19 +16,18 @@ from support.edits import (
     replace_layer,
 )
 from support.helpers import (
+    CPU,
     TINY,
+    RunsCode,
     contains_words,
     get_tokenizer_paths,
-    make_command_with_prelude,
     read_checkpoint,
     read_log_column,
-    run_cli,
     run_tiny,
 )
+from support.processes import run_forked
 
 import train_gpt
-
-CPU = dict(device="cpu", precision="fp32", sample_tokens=0)
 
 
 @pytest.fixture
@@ -61,25 +60,28 @@ def test_load_pretrained_matches_transformers_logits(hf_model):
 
 
 def test_load_pretrained_accepts_unprefixed_keys_and_masks(hf_model):
-    stored = load_file("hf/model.safetensors")
-    old = {k.removeprefix("transformer."): w.clone() for k, w in stored.items()}
-    old |= {"h.0.attn.bias": torch.ones(1, 1, 32, 32), "h.0.attn.masked_bias": torch.tensor(-1e4)}
-    save_file(old, "hf/model.safetensors")
+    weights = load_file("hf/model.safetensors")
+    legacy_weights = {k.removeprefix("transformer."): w.clone() for k, w in weights.items()}
+    legacy_weights |= {
+        "h.0.attn.bias": torch.ones(1, 1, 32, 32),
+        "h.0.attn.masked_bias": torch.tensor(-1e4),
+    }
+    save_file(legacy_weights, "hf/model.safetensors")
     assert_same_logits(train_gpt.run(init_from="hf", steps=0, **CPU), hf_model)
 
 
-@pytest.mark.parametrize("form", ["shards", "pickle", "head only", "gelu_pytorch_tanh"])
-def test_load_pretrained_accepts_other_file_layouts(form, hf_model):
+@pytest.mark.parametrize("layout", ["shards", "pickle", "head only", "gelu_pytorch_tanh"])
+def test_load_pretrained_accepts_other_file_layouts(layout, hf_model):
     weights = {k: w.clone() for k, w in hf_model.state_dict().items()}
-    if form == "gelu_pytorch_tanh":
-        change_config(activation_function=form)
+    if layout == "gelu_pytorch_tanh":
+        change_config(activation_function=layout)
     else:
         Path("hf/model.safetensors").unlink()
-    if form == "shards":
+    if layout == "shards":
         hf_model.save_pretrained("hf", max_shard_size="10KB")
-    if form == "pickle":
+    if layout == "pickle":
         torch.save(weights, "hf/pytorch_model.bin")
-    if form == "head only":
+    if layout == "head only":
         del weights["transformer.wte.weight"]
         save_file(weights, "hf/model.safetensors", metadata={"format": "pt"})
     assert_same_logits(train_gpt.run(init_from="hf", steps=0, **CPU), hf_model)
@@ -144,12 +146,8 @@ def test_load_pretrained_rejects_untied_head(hf_model, run_expecting_error):
 
 
 def test_load_pretrained_never_executes_code(hf_model, run_expecting_error):
-    class RunsCode:
-        def __reduce__(self):
-            return Path.touch, (Path("ran"),)
-
-    Path("hf/own.py").write_text("open('ran', 'w')")
-    change_config(auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    Path("hf/custom.py").write_text("open('ran', 'w')")
+    change_config(auto_map={"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"})
     assert_same_logits(train_gpt.run(init_from="hf", steps=0, **CPU), hf_model)
     Path("hf/model.safetensors").unlink()
     torch.save({"wte.weight": RunsCode()}, "hf/pytorch_model.bin")
@@ -212,12 +210,17 @@ def test_edit_applies_to_pretrained_model(hf_model):
     assert read_checkpoint("a")["step"] == 2
 
 
-@pytest.mark.parametrize("settings", [dict(export="b"), dict(init_from="a/b")])
-def test_import_transformers_reports_cause_of_failure(settings):
-    broken = "sys.modules['transformers.pytorch_utils'] = None"  # which only the models import
-    result = run_cli(TINY | settings, make_command_with_prelude(broken), check=False)
-    assert "pytorch_utils" in result.stderr and len(result.stderr.splitlines()) == 1
-    assert not result.stdout
+def test_import_transformers_reports_cause_of_failure():
+    code = """
+sys.modules["transformers.pytorch_utils"] = None  # which only the models import
+for flag in ("--export=b", "--init-from=a/b"):
+    try:
+        t.main([*sys.argv[1:], flag])
+    except SystemExit as error:
+        print(error)
+"""
+    lines = run_forked(TINY, code).stdout.splitlines()
+    assert len(lines) == 2 and all("pytorch_utils" in line for line in lines)
 
 
 def test_export_supports_padded_vocabulary_and_local_tokenizer(tokenizer):

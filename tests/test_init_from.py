@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.helpers import read_checkpoint, read_log_column, run_tiny
+from support.helpers import CPU, read_checkpoint, read_log_column, run_tiny
 
 import train_gpt
 
-CPU = dict(device="cpu", precision="fp32", sample_tokens=0)
 DATA = dict(B=2, T=16, stride=3, shuffle=True, val_fraction=0.2)
 
 

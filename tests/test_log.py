@@ -87,3 +87,9 @@ def test_resume_keeps_log_rows_by_step(last_row):
     assert read_log_column("a", "step") == [0, 3, 4, 5]
     assert Path("a/log.csv").read_text().startswith(kept_rows)
     assert not list(Path("a").glob("*_step*"))
+
+
+def test_log_has_header_and_one_row_for_each_step():
+    run_tiny(out="a", val_fraction=0.2)
+    header, *rows = Path("a/log.csv").read_text().splitlines()
+    assert header == "step,loss,val_loss,lr,step_ms,tokens_per_sec" and len(rows) == 6

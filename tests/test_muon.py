@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from support.edits import import_patched_script
-from support.helpers import TINY, make_tiny_model
+from support.helpers import TINY, assert_same_run, contains_words, make_tiny_model, run_tiny
 
 import train_gpt
 from train_gpt import Settings
@@ -52,3 +52,21 @@ def test_muon_matches_torch_implementation_in_each_group(precision):
     parameters = (m.parameters() for m in (model, reference_model, initial_model))
     for actual, expected, initial in zip(*parameters, strict=True):
         assert (actual - expected).norm() <= 0.03 * (expected - initial).norm()
+
+
+def test_muon_updates_only_block_matrices():
+    adamw, muon = (run_tiny(steps=1, save=False, optimizer=name) for name in ("adamw", "muon"))
+    for (name, a), b in zip(adamw.named_parameters(), muon.parameters(), strict=True):
+        assert torch.equal(a, b) != (name.startswith("h.") and a.dim() == 2)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_resume_is_exact_with_muon_and_dropout(precision, run_expecting_error):
+    settings = dict(optimizer="muon", dropout=0.2, precision=precision, val_fraction=0.2)
+    run_tiny(out="a", **settings)
+    run_tiny(out="b", steps=3, **settings)
+    train_gpt.run(resume="b", steps=6)
+    assert_same_run("a", "b")
+    assert contains_words(
+        run_expecting_error({}, resume="b", optimizer="adamw"), "optimizer", "muon"
+    )

@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import sys
 from functools import partial
 
 import pytest
 import torch
 from support.edits import import_patched_script, insert_before_update, replace_loss
-from support.helpers import FULL_STEP_COUNT, PYTHON, TINY, read_log_column, run_cli, run_tiny
+from support.helpers import FULL_STEP_COUNT, SCRIPT, TINY, read_log_column, run_tiny
+from support.processes import run_cli
 
 import train_gpt
 
@@ -23,13 +25,18 @@ def get_attention_flags():
 def test_math_attention_applies_to_short_bf16_runs_only(
     precision, T, uses_math, add_pre_forward_hook, run_expecting_error
 ):
-    before, seen = get_attention_flags(), set()
-    add_pre_forward_hook(lambda model, _: model.training and seen.add(get_attention_flags()))
+    initial_flags, training_flags = get_attention_flags(), set()
+    add_pre_forward_hook(
+        lambda model, _: model.training and training_flags.add(get_attention_flags())
+    )
     settings = dict(precision=precision, T=T, B=1, block_size=257, steps=2, save=False)
     run_tiny(**settings)
-    assert seen == {(False, True) if uses_math else before} and get_attention_flags() == before
+    assert (
+        training_flags == {(False, True) if uses_math else initial_flags}
+        and get_attention_flags() == initial_flags
+    )
     run_expecting_error(**settings | dict(lr=1e30, steps=9))
-    assert get_attention_flags() == before
+    assert get_attention_flags() == initial_flags
 
 
 def test_math_attention_in_bf16_matches_flash_attention(monkeypatch):
@@ -52,21 +59,27 @@ def test_gpt_forward_needs_no_host_synchronization():
 
 
 @pytest.mark.parametrize(
-    "custom, spin_count",
+    "variables, spin_count",
     [({}, 1000), (dict(GOMP_SPINCOUNT="7"), 7), (dict(OMP_WAIT_POLICY="passive"), 0)],
 )
-def test_import_sets_spin_count_unless_overridden(custom, spin_count):
-    env = {k: v for k, v in os.environ.items() if k not in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")}
-    shown = run_cli(
-        {}, [*PYTHON, "--help"], env=env | custom | dict(OMP_DISPLAY_ENV="verbose")
-    ).stderr
-    if "GOMP_SPINCOUNT" not in shown:
+def test_import_sets_spin_count_unless_overridden(variables, spin_count):
+    environment = {
+        k: v for k, v in os.environ.items() if k not in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")
+    }
+    environment |= variables | dict(OMP_DISPLAY_ENV="verbose", PYTHONPATH=str(SCRIPT.parent))
+    stderr = run_cli({}, [sys.executable, "-c", "import train_gpt"], env=environment).stderr
+    if "GOMP_SPINCOUNT" not in stderr:
         pytest.skip("this torch does not use GNU OpenMP")
-    assert f"GOMP_SPINCOUNT = '{spin_count}'" in shown
+    assert f"GOMP_SPINCOUNT = '{spin_count}'" in stderr
 
 
-@pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="needs a C++ compiler")
-def test_compile_matches_eager_losses():
+@pytest.fixture
+def skip_code_generation(monkeypatch):
+    """Trace without inductor, which is slow. The test of the sampled softmax's graph uses it."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+
+
+def test_compile_matches_eager_losses(skip_code_generation):
     run_tiny(out="a", n_layer=1)
     shift = "100 * torch.compiler.is_compiling()"  # which does not change the gradient
     script = import_patched_script(replace_loss(f"F.cross_entropy(logits, targets) + {shift}"))
@@ -91,8 +104,7 @@ def test_compile_traces_sampled_softmax_in_one_graph():
         assert read_log_column("b", name) == pytest.approx(read_log_column("a", name), abs=1e-4)
 
 
-def test_compiled_sampled_softmax_returns_logits_that_train_reads(monkeypatch):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+def test_compiled_sampled_softmax_returns_logits_that_train_reads(skip_code_generation):
     script = import_patched_script(insert_before_update("maxima.append(logits.max().item())"))
     settings = TINY | dict(n_layer=1, sampled_softmax=256, steps=FULL_STEP_COUNT + 4, save=False)
     script.maxima = expected = []
@@ -102,7 +114,8 @@ def test_compiled_sampled_softmax_returns_logits_that_train_reads(monkeypatch):
     assert script.maxima == pytest.approx(expected, abs=1e-4)
 
 
-def test_compile_reports_missing_compiler(tmp_path):
-    env = os.environ | dict(CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
-    result = run_cli(TINY | dict(compile=True), check=False, env=env)
-    assert result.returncode and "compiler" in result.stderr and "Traceback" not in result.stderr
+def test_compile_reports_missing_compiler(monkeypatch, run_expecting_error):
+    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
+    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
+    monkeypatch.setattr(train_gpt.GPT, "forward", lambda model, x, y: (x, model.ln_f.bias.sum()))
+    assert "compiler" in run_expecting_error(compile=True)

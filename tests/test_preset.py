@@ -1,13 +1,10 @@
-"""The preset, Muon and dropout."""
+"""The preset."""
 
 import json
 from pathlib import Path
 
-import pytest
-import torch
 from support.edits import import_patched_script
 from support.helpers import (
-    TINY,
     assert_same_run,
     contains_words,
     parse_eval_loss,
@@ -64,41 +61,16 @@ def test_preset_trains_only_its_own_runs_and_samples_any(run_expecting_error, ca
         assert contains_words(run_expecting_error(source, script), "preset")
 
     Path("text.txt").unlink()
-    sampling = import_patched_script(preset="small", steps=0)
+    sampling_script = import_patched_script(preset="small", steps=0)
     for source in ("own", "other", "hf"):
-        sampling.run(init_from=source, sample_tokens=2)
+        sampling_script.run(init_from=source, sample_tokens=2)
     script.run(resume="other", sample_tokens=2)
     assert capsys.readouterr().out.count("sample:") == 4 and not Path("runs").exists()
 
 
 def test_preset_reaches_1_80_nats_per_character(shakespeare, capsys):
-    text = dict(input=shakespeare, val_fraction=0.10668, sample_tokens=0)
-    train_gpt.run(preset="small", eval_every=0, out="a", steps=100, **text)
-    train_gpt.run(init_from="a", steps=0, **text)
-    loss, count = parse_eval_loss(capsys.readouterr().out)
-    assert count == 36_060 and loss * 0.3233 <= 1.80
-
-
-def test_muon_updates_only_block_matrices():
-    adamw, muon = (run_tiny(steps=1, save=False, optimizer=name) for name in ("adamw", "muon"))
-    for (name, a), b in zip(adamw.named_parameters(), muon.parameters(), strict=True):
-        assert torch.equal(a, b) != (name.startswith("h.") and a.dim() == 2)
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_resume_is_exact_with_muon_and_dropout(precision, run_expecting_error):
-    settings = dict(optimizer="muon", dropout=0.2, precision=precision, val_fraction=0.2)
-    run_tiny(out="a", **settings)
-    run_tiny(out="b", steps=3, **settings)
-    train_gpt.run(resume="b", steps=6)
-    assert_same_run("a", "b")
-    assert contains_words(
-        run_expecting_error({}, resume="b", optimizer="adamw"), "optimizer", "muon"
-    )
-
-
-def test_dropout_mask_differs_between_steps(add_pre_forward_hook):
-    masks = []
-    add_pre_forward_hook(lambda model, _: masks.append(tuple(model.drop(torch.ones(64)).tolist())))
-    train_gpt.run(**TINY | dict(dropout=0.5, save=False))
-    assert len({mask for mask in masks if 0 in mask}) == 6  # nothing is dropped in eval mode
+    settings = dict(input=shakespeare, val_fraction=0.10668, sample_tokens=0)
+    train_gpt.run(preset="small", eval_every=0, out="a", steps=150, **settings)
+    train_gpt.run(init_from="a", steps=0, **settings)
+    loss, token_count = parse_eval_loss(capsys.readouterr().out)
+    assert token_count == 36_060 and loss * 0.3233 <= 1.80

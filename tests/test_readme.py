@@ -9,13 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support.edits import add_top_level_code, import_patched_script
+from support.edits import add_top_level_code, import_patched_script, insert_before_update
 from support.helpers import (
     SCRIPT,
     TINY,
     contains_words,
     load_exported_weights,
-    read_checkpoint,
     read_log_column,
     run_tiny,
 )
@@ -23,22 +22,44 @@ from support.helpers import (
 import train_gpt
 
 README = SCRIPT.with_name("README.md").read_text("utf-8")
+TINY_PRESET = dict(n_layer=1, n_embd=8, B=2, T=16, steps=1, eval_batches=1, sample_tokens=3)
 TINY_FLAGS = ["--input=text.txt", "--T=8", "--eval-batches=1", "--sample-tokens=0"]
 
 
-def get_readme_section(start, end):
+def get_readme_section(start, end="\n## "):
     return README.split(start)[1].split(end)[0]
 
 
 def parse_commands(text):
-    matches = re.findall(r"(?m)(?:python|^torchrun .*) train_gpt\.py (--.+)$", text)
+    matches = re.findall(r"(?m)(?:python|^torchrun .*) train_gpt\.py (--[^`\n]+)", text)
     assert len(matches) == text.count("train_gpt.py --") > 0
     return [shlex.split(flags, comments=True) for flags in matches]
 
 
-def parse_python_block(text):
-    (code,) = re.findall(r"(?s)```python\n(.*?)```", text)
-    return code
+def parse_python_blocks(heading):
+    return re.findall(r"(?s)```python\n(.*?)```", get_readme_section(f"## {heading}\n"))
+
+
+def run_snippet(code):
+    namespace = {}
+    exec(code, namespace)
+    return namespace
+
+
+@pytest.fixture
+def tiny_preset(monkeypatch):
+    monkeypatch.setitem(train_gpt.PRESETS, "small", train_gpt.PRESETS["small"] | TINY_PRESET)
+
+
+def test_each_python_snippet_has_a_test():
+    counts = {
+        "Compare two runs": 1,
+        "Train on your own text": 1,
+        "Export": 1,
+        "Use it from Python": 2,
+    }
+    assert {heading: len(parse_python_blocks(heading)) for heading in counts} == counts
+    assert README.count("```python") == sum(counts.values())
 
 
 def test_readme_commands_have_valid_settings():
@@ -60,64 +81,81 @@ def test_overfitting_exercise_overfits_one_batch():
 def test_loader_exercise_repeats_losses_each_epoch():
     lines = SCRIPT.with_name("input.txt").read_text().splitlines(keepends=True)
     Path("short.txt").write_text("".join(lines[:200]))
-    (flags,) = parse_commands(get_readme_section("**Watch", "**Compare"))
-    train_gpt.main([*flags, "--n-layer=1", "--n-embd=12", "--save", "--out=a"])
+    (flags,) = parse_commands(get_readme_section("**Watch"))
+    train_gpt.main([*flags, "--n-layer=1", "--n-embd=12", "--sample-tokens=0", "--save", "--out=a"])
     losses = read_log_column("a")
     assert losses[3:] == losses[:-3] and len(set(losses)) == 3
 
 
-def test_learning_rate_exercise_plots_three_curves():
-    run_tiny()  # an earlier run, which is not plotted
-    exercise = get_readme_section("**Compare", "**Edit")
-    for flags in parse_commands(exercise):
-        train_gpt.main([*flags, *TINY_FLAGS, "--steps=2"])
-    exec(parse_python_block(exercise), program := {})
-
-    curves = program["plt"].gca().lines
-    assert [curve.get_label() for curve in curves] == ["lr 0.001", "lr 0.004", "lr 0.016"]
-    for number, curve in enumerate(curves, 2):
-        assert list(curve.get_ydata()) == read_log_column(f"runs/{number}", "val_loss")
-    assert Path("curves.png").exists()
+def test_gradient_norm_snippet_is_logged():
+    (code,) = parse_python_blocks("Compare two runs")
+    name, argument = re.search(r'add `(".*?")`, pass `(.*?)`', README).groups()
+    script = import_patched_script(
+        insert_before_update(code.strip()),
+        ("LOG_COLUMNS = (", f"LOG_COLUMNS = ({name}, "),
+        ("step_ms, tokens_per_second)", f"step_ms, tokens_per_second, {argument})"),
+    )
+    script.run(**TINY, out="a")
+    assert [norm > 0 for norm in read_log_column("a", "grad_norm")] == [True] * 6
 
 
 @pytest.mark.parametrize("keep_edits", [False, True])
-def test_readme_examples_run_in_order_and_twice_each(keep_edits, capsys):
-    """The examples are scaled down to a thousandth of the steps, and to tiny models."""
+def test_readme_jobs_run_in_order_and_twice_each(keep_edits, capsys):
+    """The jobs are scaled down to a thousandth of the steps, and to tiny models."""
     Path("notes").mkdir()
     Path("notes/a.txt").write_text(Path("text.txt").read_text() * 9)
     config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8)
     transformers.GPT2LMHeadModel(config).save_pretrained("openai-community/gpt2")
     shutil.copy("notes/a.txt", "input.txt")
-    for number in range(1, 6):  # the README's earlier runs
-        Path(f"runs/{number}").mkdir(parents=True)
 
-    examples = get_readme_section("## Train on your own text", "## Go further")
-    edits = dict(re.findall(r'(\w+): str = "(.*)"', parse_python_block(examples)))
-    tiny_preset = add_top_level_code("PRESETS['small'] |= dict(n_embd=8, steps=1, sample_tokens=3)")
-    script = import_patched_script(tiny_preset, **edits)
+    edits = run_snippet(*parse_python_blocks("Train on your own text"))
+    preset_edit = add_top_level_code(f"PRESETS['small'] |= {TINY_PRESET}")
+    script = import_patched_script(preset_edit, preset=edits["preset"], input=edits["input"])
     outputs = []
-    for flags in [[], *parse_commands(examples)]:
+    for flags in [[], *parse_commands(get_readme_section("## Resume", "## Use it from Python"))]:
         if "--steps" in flags:
             flags.append(f"--steps={math.ceil(train_gpt.parse_flags(flags)['steps'] / 1000)}")
         for _ in range(2):
             if export := train_gpt.parse_flags(flags).get("export"):
                 shutil.rmtree(export, ignore_errors=True)
-            script.main(flags)
+            script.main([*flags, "--eval-batches=1"])
         outputs.append(capsys.readouterr().out)
-        script = script if keep_edits else import_patched_script(tiny_preset)
+        script = script if keep_edits else import_patched_script(preset_edit)
 
-    assert contains_words(outputs[0], Path("notes").resolve()) and "sample:" in outputs[0]
-    assert read_log_column("runs/6", "step") == [0, 1]
-    assert contains_words(outputs[2], "runs/6/best.pt") and "sample:\nROMEO." in outputs[2]
-    assert contains_words(outputs[3], "runs/6/best.pt", "exported")
-    assert (
-        read_log_column("runs/9", "lr") == [5e-5]
-        and read_checkpoint("runs/9")["settings"]["shuffle"]
-    )
-    assert contains_words(outputs[4], Path("notes" if keep_edits else "input.txt").resolve())
-    assert torch.equal(
-        load_exported_weights("tuned-gpt2"), read_checkpoint("runs/9")["model"]["wte.weight"]
-    )
+    training, _resume, sampling, _tuning, hf_tuning, export, _long_export = outputs
+    assert contains_words(training, Path("notes").resolve()) and "sample:" in training
+    assert read_log_column("runs/1", "step") == [0, 1]
+    assert contains_words(sampling, "runs/1/best.pt") and "sample:\nROMEO." in sampling
+    assert read_log_column("runs/4", "lr") == [0.0005] and read_log_column("runs/6", "lr") == [5e-5]
+    assert contains_words(hf_tuning, Path("notes" if keep_edits else "input.txt").resolve())
+    assert contains_words(export, "runs/1/best.pt", "exported")
+    expected = torch.load("runs/1/best.pt")["model"]["wte.weight"]
+    assert torch.equal(load_exported_weights("my-gpt2"), expected)
+
+    run_snippet(*parse_python_blocks("Export"))
+    assert capsys.readouterr().out.startswith("ROMEO.")
+
+
+def test_perplexity_snippet_matches_log_probabilities(capsys):
+    model = run_tiny(val_fraction=0.2, eval_every=0, sample_tokens=1)
+    capsys.readouterr()
+    (tokens,) = run_snippet(parse_python_blocks("Use it from Python")[0])["tokens"]
+    output = capsys.readouterr().out
+    assert "ROMEO." in output and "sample:" not in output
+
+    log_probabilities = model(tokens[None])[0][0].log_softmax(-1)
+    expected = (-log_probabilities[range(len(tokens) - 1), tokens[1:]].mean()).exp().item()
+    assert float(output.split("perplexity:")[1]) == pytest.approx(expected, rel=1e-4)
+
+
+def test_sweep_snippet_plots_each_val_loss(tiny_preset):
+    code = parse_python_blocks("Use it from Python")[1]
+    curves = run_snippet(code.replace("steps=300", "steps=2"))["plt"].gca().lines
+    for lr, curve in zip((0.001, 0.004, 0.016), curves, strict=True):
+        val_losses = read_log_column(f"runs/lr{lr}", "val_loss")
+        assert list(curve.get_ydata()) == val_losses
+        assert curve.get_label() == f"lr {lr}: {val_losses[-1]:.2f}"
+    assert Path("curves.png").exists()
 
 
 def test_residual_exercise_changes_losses():
@@ -129,5 +167,5 @@ def test_residual_exercise_changes_losses():
 
 def test_chapter_table_names_exist_in_script():
     table = README.split("| in the chapter |")[1].split("\n\n")[0].splitlines()[2:]
-    expected_words = [name for row in table for name in re.findall(r"`(\w+)`", row.split("|")[2])]
-    assert expected_words and all(hasattr(train_gpt, name) for name in expected_words)
+    names = [name for row in table for name in re.findall(r"`(\w+)`", row.split("|")[2])]
+    assert names and all(hasattr(train_gpt, name) for name in names)

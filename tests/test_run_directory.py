@@ -1,6 +1,7 @@
 """The contents of a run directory."""
 
-import sys
+import json
+import os
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,11 @@ from support.helpers import (
     contains_words,
     list_filenames,
     load_exported_weights,
+    read_checkpoint,
     read_log_column,
-    run_cli,
     run_tiny,
 )
+from support.processes import run_forked_script
 
 import train_gpt
 
@@ -59,7 +61,7 @@ def test_resume_accepts_equivalent_out_paths(resume):
 def test_script_copy_resumes_with_input_in_working_directory():
     Path("input.txt").write_bytes(SCRIPT.with_name("input.txt").read_bytes())
     run_tiny(input="", out="a", steps=3)
-    run_cli(dict(resume="a", steps=6), [sys.executable, "a/script.py"])
+    run_forked_script("a/script.py", dict(resume="a", steps=6))
     run_tiny(input="", out="b")
     assert_same_run("a", "b")
 
@@ -94,3 +96,37 @@ def test_resume_reports_stale_export(capsys):
     train_gpt.run(resume="a", steps=3)
     (line,) = [line for line in capsys.readouterr().out.splitlines() if "earlier step" in line]
     assert contains_words(line, Path("hf").resolve(), "export")
+
+
+def test_run_rejects_dangling_runs_symlink(run_expecting_error):
+    Path("runs").symlink_to("unmounted/runs")
+    assert contains_words(run_expecting_error(), "runs")
+
+
+def test_run_creates_a_new_directory_each_time(run_expecting_error, capsys):
+    run_tiny(save=False)
+    assert os.listdir() == ["text.txt"]
+    run_tiny()
+    run_tiny(steps=2)
+    assert [read_checkpoint(f"runs/{n}")["step"] for n in (1, 2)] == [6, 2]
+    assert "runs/2/checkpoint.pt" in capsys.readouterr().out
+    assert contains_words(run_expecting_error(out="runs/1"), "runs/1", "checkpoint.pt")
+
+
+def test_reserve_run_directory_overwrites_only_run_metadata(run_expecting_error):
+    run_tiny(out="a")
+    os.remove("a/checkpoint.pt")
+    run_tiny(out="a", steps=2)
+    assert read_log_column("a", "step") == [0, 1]
+    os.mkdir("b")
+    Path("b/log.csv").write_text("date,weight\n")
+    assert contains_words(run_expecting_error(out="b"), "b", "log.csv")
+    assert list_filenames("b") == ["log.csv"] and Path("b/log.csv").read_text() == "date,weight\n"
+
+
+def test_settings_json_matches_checkpoint():
+    run_tiny(out="a", prompt="Grüße\udcff")
+    train_gpt.run(resume="a", steps=7)
+    text = Path("a/settings.json").read_text("utf-8")
+    assert '  "steps": 7,\n' in text
+    assert json.loads(text) == read_checkpoint("a")["settings"]

@@ -16,9 +16,9 @@ from train_gpt import Settings, sample_token
 
 @pytest.mark.parametrize("prompt_length", [1, 5, 32, 50])
 def test_greedy_decoding_matches_transformers(prompt_length, tokenizer):
-    run_tiny(T=32, steps=1, save=False, export="hf")
-    hf_model = transformers.GPT2LMHeadModel.from_pretrained("hf")
     torch.manual_seed(0)
+    config = transformers.GPT2Config(n_layer=2, n_head=2, n_embd=16, n_positions=32)
+    hf_model = transformers.GPT2LMHeadModel(config).eval()
     for parameter in hf_model.parameters():  # so that every token in the window matters
         parameter.data += 0.5 * torch.randn_like(parameter)
     hf_model.save_pretrained("hf")
@@ -27,14 +27,16 @@ def test_greedy_decoding_matches_transformers(prompt_length, tokenizer):
     tokens = tokenizer.encode(Path("text.txt").read_text())[:prompt_length]
     prompt = tokenizer.decode(tokens)
     for _ in range(60):
-        last = hf_model(torch.tensor([tokens[-32:]])).logits[0, -1]
-        tokens.append(int(last.argmax()))
+        expected_logits = hf_model(torch.tensor([tokens[-32:]])).logits[0, -1]
+        tokens.append(int(expected_logits.argmax()))
 
     passes = []
     with model.register_forward_hook(lambda _, __, output: passes.append(output[0][0])):
         text = train_gpt.sample(model, prompt, sample_tokens=60, temperature=0, precision="bf16")
     assert text == tokenizer.decode(tokens)
-    torch.testing.assert_close(passes[-1][-1], last, atol=1e-4, rtol=0)  # so it was in fp32
+    torch.testing.assert_close(
+        passes[-1][-1], expected_logits, atol=1e-4, rtol=0
+    )  # so it was in fp32
     assert sum(len(logits) == 1 for logits in passes[-60:]) >= 32 - prompt_length  # by the cache
 
 
@@ -153,3 +155,11 @@ def test_prompt_has_the_tokens_of_the_training_text(ending, tokenizer, add_pre_f
     add_pre_forward_hook(lambda _, x: inputs.append(x[0].tolist()))
     train_gpt.sample(make_tiny_model(), f"Q: name red{ending}", sample_tokens=1)
     assert inputs[-1] + tokenizer.encode("A") == tokenizer.encode(f"Q: name red{ending}A")
+
+
+def test_sample_excludes_padding_ids():
+    model = run_tiny(vocab_size=50304, steps=1, save=False)
+    model.lm_head.register_forward_hook(
+        lambda _, __, output: output + 99 * (torch.arange(50304) > 50256)
+    )
+    assert len(train_gpt.sample(model, "", sample_tokens=9)) >= 9  # a padding id has no text

@@ -1,22 +1,16 @@
 """Flags, and the error messages for invalid settings."""
 
-import os
-import sys
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from support.helpers import SCRIPT, TINY, contains_words, run_cli, run_tiny
+from support.edits import import_patched_script, patch_setting
+from support.helpers import SCRIPT, assert_same_run, contains_words, run_tiny
+from support.processes import run_forked
 
 import train_gpt
-
-HIDE_EXTRAS = "import runpy, sys; sys.modules.update(transformers=None, matplotlib=None)"
-WITHOUT_EXTRAS = [
-    sys.executable,
-    "-c",
-    f"{HIDE_EXTRAS}; runpy.run_path({str(SCRIPT)!r}, None, '__main__')",
-]
 
 
 def test_default_settings_match_dataclass():
@@ -74,35 +68,8 @@ def test_run_rejects_invalid_argument(name, value):
 
 @pytest.mark.parametrize("settings", [dict(B="four"), dict(B=0)])
 def test_main_prints_one_error_line_and_exits_nonzero(settings):
-    result = run_cli(settings, check=False)
+    result = run_forked(settings, check=False)
     assert result.returncode and result.stdout == "" and len(result.stderr.splitlines()) == 1
-
-
-@pytest.mark.parametrize(
-    "settings, package",
-    [
-        (dict(plot=True), "matplotlib"),
-        (dict(export="hf"), "transformers"),
-        (dict(init_from="a/b"), "transformers"),
-    ],
-)
-def test_main_reports_missing_extra(settings, package):
-    result = run_cli(TINY | settings, WITHOUT_EXTRAS, check=False)
-    assert f"pip install {package}" in result.stderr and len(result.stderr.splitlines()) == 1
-    assert not Path("runs").exists()
-
-
-def test_star_import_and_help_work_without_extras():
-    code = f"{HIDE_EXTRAS}; from train_gpt import *; help('train_gpt')"
-    environment = os.environ | dict(PYTHONPATH=str(SCRIPT.parent))
-    assert (
-        "class DataLoaderLite" in run_cli({}, [sys.executable, "-c", code], env=environment).stdout
-    )
-
-
-def test_run_trains_resumes_and_samples_without_extras():
-    run_cli(TINY | dict(out="a"), WITHOUT_EXTRAS)
-    assert "sample:" in run_cli(dict(resume="a", steps=7, sample_tokens=2), WITHOUT_EXTRAS).stdout
 
 
 @pytest.mark.parametrize(
@@ -118,7 +85,7 @@ def test_main_reports_out_of_memory(error, run_expecting_error, add_pre_forward_
         raise error
 
     add_pre_forward_hook(raise_error)
-    assert contains_words(run_expecting_error(out="a", plot=True), "B", "grad_accum")
+    assert contains_words(run_expecting_error(out="a", plot=True), "B=4", "T=8", "grad_accum")
     add_pre_forward_hook(lambda *_: None)
     run_tiny(out="a", B=2)  # the suggested fix works in the same directory
 
@@ -127,3 +94,20 @@ def test_run_stops_on_non_finite_loss(run_expecting_error):
     assert contains_words(run_expecting_error(lr=1e30, out="a"), "lr")
     assert not Path("a/checkpoint.pt").exists()
     assert contains_words(run_expecting_error(lr=1e30, steps=1, save=False, sample_tokens=1), "lr")
+
+
+def test_validate_setting_converts_numpy_scalars_and_paths():
+    run_tiny(out=Path("a"), lr=np.float64(0.01), steps=np.int64(3), shuffle=np.False_)
+    train_gpt.run(resume=np.str_("a"), steps=6)
+    run_tiny(out="b")
+    assert_same_run("a", "b")
+
+
+@pytest.mark.parametrize("annotated", [True, False])
+@pytest.mark.parametrize(
+    "name, value", [("T", 1e3), ("lr", "3e-4"), ("prompt", None), ("shuffle", "no")]
+)
+def test_validate_setting_rejects_edit_of_wrong_type(name, value, annotated, run_expecting_error):
+    assert contains_words(
+        run_expecting_error({}, import_patched_script(patch_setting(name, value, annotated))), name
+    )

@@ -1,28 +1,12 @@
-"""From a file to tokens, and from tokens to the terminal."""
+"""From text files to tokens."""
 
-import http.server
 import os
 import random
-import shutil
-import subprocess
-import threading
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import tiktoken
-import torch
-from support.helpers import (
-    TINY,
-    assert_same_run,
-    contains_words,
-    get_tokenizer_paths,
-    list_filenames,
-    read_checkpoint,
-    run_cli,
-    run_tiny,
-    start_cli,
-)
+from support.helpers import assert_same_run, contains_words, run_tiny
 
 import train_gpt
 from train_gpt import Settings, UserError, load_tokens
@@ -41,27 +25,6 @@ def test_load_tokens_handles_encodings_and_newlines(file_encoding, setting, newl
     tokens = load_tokens(Settings(input=str(path), encoding=setting))
     assert tokens.tolist() == tokenizer.encode(TEXT, allowed_special="all")
     assert 50256 in tokens.tolist() and tokens.element_size() == 2
-
-
-def test_print_rank0_replaces_control_codes(capsys):
-    train_gpt.print_rank0("a\x1b[2J\r\tb\udcff")
-    assert capsys.readouterr().out == "a�[2J�\tb�\n"
-
-
-def test_run_survives_closed_stdout():
-    options = dict(env=os.environ | dict(PYTHONUNBUFFERED=""), stderr=subprocess.PIPE)
-    with start_cli(
-        TINY | dict(out="a", log_every=1), ready_prefix="using device", **options
-    ) as process:
-        process.stdout.close()
-        assert process.stderr.read() == "" and process.wait(60) == 0
-    assert read_checkpoint("a")["step"] == 6
-
-
-def test_sample_prints_on_ascii_stdout():
-    settings = TINY | dict(prompt="Grüße", sample_tokens=2, save=False)
-    output = run_cli(settings, env=os.environ | dict(PYTHONIOENCODING="ascii")).stdout
-    assert "sample:\nGr??e" in output
 
 
 def test_load_tokens_is_independent_of_chunk_size(tokenizer, monkeypatch):
@@ -213,73 +176,3 @@ def test_directory_input_resumes_and_errors_name_the_file(run_expecting_error):
     for name in ("in/a.txt", "in/b.md"):
         os.truncate(name, 4 * 10**9)
     assert "8 GB" in run_expecting_error(input="in")
-
-
-def test_load_tokenizer_reads_local_directory():
-    os.mkdir("local")
-    for path in get_tokenizer_paths():
-        shutil.copy(path, "local")
-    tokens = load_tokens(Settings(input="text.txt", tokenizer="local"))
-    assert torch.equal(tokens, load_tokens(Settings(input="text.txt")))
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """A fake huggingface.co on loopback, and an empty home directory."""
-    files = {path.name: path.read_bytes() for path in get_tokenizer_paths()}
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            server.request_lines.append(self.requestline)
-            self.send_response(503 if server.state == "down" else 200)
-            self.end_headers()
-            self.wfile.write(
-                files[Path(self.path).name] if server.state == "healthy" else b"<html>"
-            )
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.request_lines = []
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("HOME", str(tmp_path / "home"))
-        monkeypatch.delenv("TIKTOKEN_CACHE_DIR", raising=False)
-        yield server
-        server.shutdown()
-
-
-def test_load_tokenizer_verifies_and_caches_download(hub):
-    for state, reason in (("down", "503"), ("corrupt", "Hash mismatch")):
-        hub.state = state
-        assert contains_words(run_cli(TINY, check=False).stderr, "tokenizer", reason)
-    for state in ("healthy", "down"):
-        hub.state = state
-        run_cli(TINY | dict(show_batch=True))
-    assert len(list_filenames("home/.cache/train_gpt")) == 2
-
-
-def test_load_tokenizer_handles_unwritable_home_and_trailing_slash(hub, monkeypatch, tmp_path):
-    hub.state = "healthy"
-    Path("home").touch()  # not even root can create a directory in a file
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    monkeypatch.setenv("HF_ENDPOINT", os.environ["HF_ENDPOINT"] + "/")
-    assert "---->" in run_cli(TINY | dict(show_batch=True)).stdout
-    assert hub.request_lines[0].startswith("GET /openai-community/gpt2/resolve/main/merges.txt ")
-
-
-def test_load_tokenizer_uses_default_host_for_empty_endpoint(monkeypatch):
-    monkeypatch.setenv("HF_ENDPOINT", "")
-    download = Mock(side_effect=OSError)
-    monkeypatch.setattr(train_gpt, "data_gym_to_mergeable_bpe_ranks", download)
-    with pytest.raises(UserError):
-        train_gpt.load_tokenizer.__wrapped__("")
-    assert download.call_args.args[0].startswith("https://huggingface.co/openai-community/gpt2/")
-
-
-def test_run_copies_script_in_ascii_locale():
-    ascii_locale = dict(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
-    run_cli(TINY | dict(out="a"), env=os.environ | ascii_locale)
-    assert Path("a/script.py").read_bytes() == Path(train_gpt.__file__).read_bytes()
-
-
-def test_load_tokenizer_needs_no_argument(tokenizer):
-    assert train_gpt.load_tokenizer().encode("Grüße") == tokenizer.encode("Grüße")

@@ -1,12 +1,11 @@
 """The lecture's sliding windows, and training on them."""
 
 import random
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support.helpers import SCRIPT, assert_same_run, read_log_column, run_cli, run_tiny
+from support.helpers import assert_same_run, read_log_column, run_tiny
 from torch.utils.data import DataLoader
 
 from train_gpt import (
@@ -38,11 +37,11 @@ def test_gpt_dataset_v1_matches_reference_and_shares_storage(tokenizer):
     tokens = tokenizer.encode(text)
     for _ in range(50):
         T, stride = rng.randint(1, len(tokens) - 1), rng.randint(1, 30)
-        data = GPTDatasetV1(text, tokenizer, T, stride)
+        dataset = GPTDatasetV1(text, tokenizer, T, stride)
         starts = range(0, len(tokens) - T, stride)
         expected = [(tokens[i : i + T], tokens[i + 1 : i + T + 1]) for i in starts]
-        assert [(x.tolist(), y.tolist()) for x, y in data] == expected
-        assert data[0][0].untyped_storage().nbytes() == 8 * len(tokens)
+        assert [(x.tolist(), y.tolist()) for x, y in dataset] == expected
+        assert dataset[0][0].untyped_storage().nbytes() == 8 * len(tokens)
 
 
 def test_create_dataloader_v1_shuffles_with_torch_seed():
@@ -63,23 +62,12 @@ def test_create_dataloader_v1_shuffles_with_torch_seed():
 
 
 def test_create_dataloader_v1_supports_workers():
-    Path("program.py").write_text(f"""
-import sys
-sys.path.insert(0, {str(SCRIPT.parent)!r})
-from train_gpt import create_dataloader_v1
+    def read_inputs(num_workers):
+        text = Path("text.txt").read_text()
+        loader = create_dataloader_v1(text, 4, 8, 8, shuffle=False, num_workers=num_workers)
+        return [x.tolist() for x, _ in loader]
 
-if __name__ == "__main__":
-    loader = create_dataloader_v1(open("text.txt").read(), 4, 8, 8, shuffle=False, num_workers=2)
-    print([x.tolist() for x, _ in loader])
-""")
-    result = run_cli({}, [sys.executable, "program.py"])
-    single_process_loader = create_dataloader_v1(
-        Path("text.txt").read_text(), 4, 8, 8, shuffle=False
-    )
-    assert (
-        result.stdout == f"{[x.tolist() for x, _ in single_process_loader]}\n"
-        and "Traceback" not in result.stderr
-    )
+    assert read_inputs(num_workers=2) == read_inputs(num_workers=0)
 
 
 def test_permute_index_is_a_bijection():
@@ -127,11 +115,11 @@ def test_window_loader_covers_all_tokens_each_epoch():
 @pytest.mark.parametrize("T", [6, 7, 12, 47, 48, 49, 128])
 def test_window_loader_starts_at_every_line_offset(T):
     """In a long text within an epoch, and in a short one over several."""
-    for tokens, epochs in ((2000 * T, 1), (20 * T, 150)):
-        loader = make_loader(torch.arange(tokens), Settings(B=12, T=T, shuffle=True))
-        starts = [start for _ in range(epochs) for start in read_epoch_starts(loader)]
-        for line in {2, 3, 6, 10, T - 1, T, T + 1}:
-            assert {start % line for start in starts} == set(range(line))
+    for token_count, epoch_count in ((2000 * T, 1), (20 * T, 150)):
+        loader = make_loader(torch.arange(token_count), Settings(B=12, T=T, shuffle=True))
+        starts = [start for _ in range(epoch_count) for start in read_epoch_starts(loader)]
+        for line_length in {2, 3, 6, 10, T - 1, T, T + 1}:
+            assert {start % line_length for start in starts} == set(range(line_length))
 
 
 def test_preset_learns_fixed_length_lines_at_any_offset(tokenizer):
@@ -141,8 +129,8 @@ def test_preset_learns_fixed_length_lines_at_any_offset(tokenizer):
     tiny_preset = dict(n_layer=2, n_embd=32, B=4, T=12, steps=120, eval_every=0, sample_tokens=0)
     model = run(preset="small", input="text.txt", device="cpu", save=False, **tiny_preset)
     tokens = torch.tensor(tokenizer.encode("".join(lines[:20])))
-    for device in range(6):
-        rows = tokens[device:].unfold(0, 13, 12)
+    for offset in range(6):
+        rows = tokens[offset:].unfold(0, 13, 12)
         assert model(rows[:, :-1], rows[:, 1:])[1] < 1
 
 

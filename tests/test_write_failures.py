@@ -11,17 +11,15 @@ import pytest
 import torch
 import transformers
 from support.helpers import (
-    PYTHON,
     assert_same_run,
     contains_words,
     list_filenames,
     load_exported_weights,
-    make_command_with_prelude,
     read_checkpoint,
     read_log_column,
-    run_cli,
     run_tiny,
 )
+from support.processes import run_forked
 
 import train_gpt
 
@@ -37,14 +35,11 @@ def call_in_first_step(add_pre_forward_hook):
     return install_hook
 
 
-def resume_with_file_size_limit(byte_count, steps, program=PYTHON):
-    resource = pytest.importorskip("resource")
-    result = run_cli(
-        dict(resume="a", steps=steps),
-        program,
-        check=False,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (byte_count, byte_count)),
-    )
+def resume_with_file_size_limit(byte_count, steps, code="t.main()"):
+    pytest.importorskip("resource")
+    limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, {byte_count, byte_count})"
+    silence = "sys.stdout = open(os.devnull, 'w')"  # the limit applies to captured output too
+    result = run_forked(dict(resume="a", steps=steps), f"{limit}; {silence}; {code}", check=False)
     assert result.returncode == 1 and result.stderr.count("\n") == 1
     assert not list(Path("a").glob("*.partial"))
     return result.stderr
@@ -68,8 +63,8 @@ def test_failed_write_names_and_preserves_the_file(filename, byte_count):
 
 def test_failed_log_append_names_the_file_and_resumes():
     run_tiny(out="a", steps=2)
-    program = make_command_with_prelude("t.SOURCE = ''")  # script.py would reach the limit first
-    assert "a/log.csv" in resume_with_file_size_limit(1500, steps=100, program=program)
+    code = "t.SOURCE = ''; t.main()"  # script.py would reach the limit first
+    assert "a/log.csv" in resume_with_file_size_limit(1500, steps=100, code=code)
     train_gpt.run(resume="a", steps=6)
     run_tiny(out="b")
     assert_same_run("a", "b")
@@ -145,9 +140,9 @@ def test_export_is_written_once_after_interrupted_run(call_in_first_step, monkey
         run_tiny(out="a", export="b")
     assert not Path("b").exists()
     monkeypatch.chdir("a")
-    finished = train_gpt.run(resume=".")
+    model = train_gpt.run(resume=".")
     train_gpt.run(resume=".", steps=7)
-    assert torch.equal(load_exported_weights("../b"), finished.wte.weight)
+    assert torch.equal(load_exported_weights("../b"), model.wte.weight)
 
 
 def test_open_atomic_keeps_temporary_file_if_rename_fails(run_expecting_error, monkeypatch):
@@ -163,9 +158,9 @@ def test_open_atomic_keeps_temporary_file_if_rename_fails(run_expecting_error, m
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", fail_rename)
         message = run_expecting_error({}, resume="a", steps=4)
-    (kept,) = [path for path in Path("a").glob("checkpoint.pt?*") if str(path) in message]
+    (temporary_path,) = [path for path in Path("a").glob("checkpoint.pt?*") if str(path) in message]
     assert read_checkpoint("a")["step"] == 2
-    kept.replace("a/checkpoint.pt")
+    temporary_path.replace("a/checkpoint.pt")
     assert read_checkpoint("a")["step"] == 4
     train_gpt.run(resume="a", steps=6)
     run_tiny(out="b")
@@ -175,5 +170,7 @@ def test_open_atomic_keeps_temporary_file_if_rename_fails(run_expecting_error, m
 def test_export_keeps_temporary_directory_if_rename_fails(call_in_first_step, run_expecting_error):
     call_in_first_step(lambda: Path("b/existing").mkdir(parents=True))
     message = run_expecting_error(out="a", export="b")
-    (kept,) = [path for path in Path().glob("b?*") if path.name in message]
-    assert torch.equal(load_exported_weights(kept), read_checkpoint("a")["model"]["wte.weight"])
+    (temporary_directory,) = [path for path in Path().glob("b?*") if path.name in message]
+    assert torch.equal(
+        load_exported_weights(temporary_directory), read_checkpoint("a")["model"]["wte.weight"]
+    )

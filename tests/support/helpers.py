@@ -1,10 +1,8 @@
 """Helpers that run the trainer on a tiny model and read its output files."""
 
 import csv
+import os
 import re
-import subprocess
-import sys
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -16,11 +14,9 @@ from tiktoken_ext.openai_public import r50k_pat_str
 import train_gpt
 
 SCRIPT = Path(train_gpt.__file__)
-PYTHON = [sys.executable, str(SCRIPT)]
 TINY_ARCHITECTURE = dict(n_layer=2, n_head=2, n_embd=16, block_size=32)
-TINY = TINY_ARCHITECTURE | dict(
-    input="text.txt", B=4, T=8, steps=6, lr=0.01, device="cpu", precision="fp32", sample_tokens=0
-)
+CPU = dict(device="cpu", precision="fp32", sample_tokens=0)
+TINY = TINY_ARCHITECTURE | CPU | dict(input="text.txt", B=4, T=8, steps=6, lr=0.01)
 FULL_STEP_COUNT = 20  # steps before the sampled softmax starts
 CHAPTER_LOSSES = {
     0: 11.025572,
@@ -59,11 +55,6 @@ def format_flags(settings):
     return [format_flag(*item) for item in settings.items()]
 
 
-def make_torchrun_command(ranks):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    return [*launcher, "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}", str(SCRIPT)]
-
-
 def run_tiny(**settings):
     return train_gpt.run(**TINY | settings)
 
@@ -76,6 +67,31 @@ def make_tiny_model(seed=0):
         for parameter in model.parameters():
             parameter += 0.2 * torch.randn_like(parameter)
     return model
+
+
+def run_reference_loop(model, loader, optimizer, step_count, scheduler=None, grad_clip=0):
+    """The chapter's loop, written apart from train. Return each step's loss and lr."""
+    losses = []
+    learning_rates = []
+    for _ in range(step_count):
+        _logits, loss = model(*loader.next_batch())
+        loss.backward()
+        if grad_clip:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), grad_clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        learning_rates.append(optimizer.param_groups[0]["lr"])
+        if scheduler:
+            scheduler.step()
+    return losses, learning_rates
+
+
+class RunsCode:
+    """Unpickling this creates the directory `ran`."""
+
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
 
 
 def decode_greedy(model, tokens, count):
@@ -93,32 +109,6 @@ def contains_words(message, *words):
 
 def list_filenames(directory):
     return sorted(path.name for path in Path(directory).iterdir() if path.name != ".lock")
-
-
-def make_command_with_prelude(code):
-    """The command, in a process that runs `code` first, with the script imported as t."""
-    path = f"import sys; sys.path.insert(0, {str(SCRIPT.parent)!r})"
-    return [sys.executable, "-c", f"{path}\nimport train_gpt as t\n{code}\nt.main()"]
-
-
-def run_cli(settings, program=PYTHON, check=True, **options):
-    result = subprocess.run(
-        program + format_flags(settings), capture_output=True, text=True, timeout=600, **options
-    )
-    assert not check or result.returncode == 0, result.stderr
-    return result
-
-
-@contextmanager
-def start_cli(settings, ready_prefix, program=PYTHON, **options):
-    """Start the command, and yield the process once it prints a line with ready_prefix."""
-    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    with subprocess.Popen(program + format_flags(settings), **pipes | options) as process:
-        try:
-            assert any(line.startswith(ready_prefix) for line in process.stdout)
-            yield process
-        finally:
-            process.terminate()
 
 
 def read_log_column(directory, name="loss"):
@@ -141,12 +131,11 @@ def read_checkpoint(directory):
 
 
 def assert_same_run(a, b):
-    assert read_log_column(a, "step") == list(range(read_checkpoint(b)["step"]))
+    first, second = read_checkpoint(a), read_checkpoint(b)
+    assert read_log_column(a, "step") == list(range(second["step"]))
     assert read_log_column(a) == read_log_column(b)
-    for part in (lambda c: c["model"], lambda c: c["optimizer"]["state"]):
-        torch.testing.assert_close(
-            part(read_checkpoint(a)), part(read_checkpoint(b)), rtol=0, atol=0
-        )
+    for key in ("model", "optimizer"):
+        torch.testing.assert_close(first[key], second[key], rtol=0, atol=0)
 
 
 def load_exported_weights(directory):
