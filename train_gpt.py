@@ -393,7 +393,7 @@ RANK = int(os.environ["RANK"]) if IS_DISTRIBUTED else 0
 WORLD_SIZE = int(os.environ["WORLD_SIZE"]) if IS_DISTRIBUTED else 1  # number of processes
 
 # inspect.getsource must return the running code. It never rereads an entry with no timestamp.
-linecache.cache[str(SCRIPT)] = (0, None, SOURCE.splitlines(True), "")
+linecache.cache[globals().get("__file__", "cell")] = (0, None, SOURCE.splitlines(True), "")
 
 GPT2 = "openai-community/gpt2"  # the published model's name on the Hugging Face hub
 GPT2_VOCAB_SIZE = 50257
@@ -436,7 +436,8 @@ def run(**flags: object) -> GPT | None:
     if settings.export and RANK == 0:
         export_model(model, settings)
     if settings.sample_tokens and RANK == 0:
-        print_samples(model, settings)
+        with report_out_of_memory(settings):
+            print_samples(model, settings)
     session.print_best_loss()
     return model.eval()
 
@@ -694,7 +695,7 @@ class Session:
         self.loader = loader
         self.optimizer = optimizer
 
-        check_head(model, settings)
+        check_head(settings, is_unedited=has_unedited_head(model))
         if settings.save and RANK == 0:
             self.open_run_directory()
         if settings.resume:
@@ -1169,26 +1170,20 @@ HEAD_PATTERN = "(id|attr)='(lm_head|logits|targets)'"  # matches those names in 
 HEAD_CHECKSUM = 0x40C2A790  # compute_checksum(GPT.forward), without edits
 
 
-class SampledSoftmax(nn.Module):
-    """Estimates the model's loss from the batch's targets and a random sample of other tokens.
+def make_loss_estimator(model: GPT, tokens: Tensor, settings: Settings) -> Any:
+    """Return a function that estimates the loss from the targets and a sample of other tokens.
 
     Most of a small model's work is the logits of the whole vocabulary, which this avoids.
     """
+    # Frequent tokens have large logits, so sample them more often. Any token can be sampled.
+    counts = torch.zeros(len(model.lm_head.weight))
+    for chunk in tokens[: count_train_tokens(tokens, settings)].split(CHUNK_SIZE):
+        counts += chunk.int().bincount(minlength=len(counts))  # bincount rejects uint16
+    sampling_weights = (counts.to(settings.device) + 0.3) ** 0.75
 
-    def __init__(self, model: GPT, tokens: Tensor, settings: Settings) -> None:
-        super().__init__()
-        self.model = model
-        self.class_count = settings.sampled_softmax
-
-        # Frequent tokens have large logits, so sample them more often. Any token can be sampled.
-        counts = torch.zeros(len(model.lm_head.weight))
-        for chunk in tokens[: count_train_tokens(tokens, settings)].split(CHUNK_SIZE):
-            counts += chunk.int().bincount(minlength=len(counts))  # bincount rejects uint16
-        self.sampling_weights = (counts.to(settings.device) + 0.3) ** 0.75
-
-    def forward(self, x: Tensor, y: Tensor, noise: Tensor) -> Tensor:
-        weights = self.sampling_weights.index_fill(0, y.flatten(), math.inf)  # include all targets
-        class_count = max(self.class_count, 2 * y.numel())  # at most half of them are targets
+    def estimate_loss(x: Tensor, y: Tensor, noise: Tensor) -> tuple:
+        weights = sampling_weights.index_fill(0, y.flatten(), math.inf)  # include all targets
+        class_count = max(settings.sampled_softmax, 2 * y.numel())  # at most half are targets
 
         # Priority sampling, without replacement. The highest excluded priority is the threshold.
         priorities, ids = (weights / noise).topk(min(class_count + 1, len(weights)))
@@ -1198,46 +1193,56 @@ class SampledSoftmax(nn.Module):
         # Run the model with only those rows of lm_head. The bias is the importance weight that
         # makes the softmax's denominator an unbiased estimate.
         head = {
-            "lm_head.weight": F.embedding(classes, self.model.lm_head.weight),
+            "lm_head.weight": F.embedding(classes, model.lm_head.weight),
             "lm_head.bias": -inclusion_probabilities.log(),
         }
         y = y.where(y < 0, torch.searchsorted(classes, y))  # cross_entropy ignores a target of -100
-        return torch.func.functional_call(self.model, head, (x, y), tie_weights=False)[1]
+        return torch.func.functional_call(model, head, (x, y), tie_weights=False)
+
+    return estimate_loss
 
 
-def apply_sampled_softmax(model: Any, estimate_loss: Any, session: Session) -> GPT:
+def apply_sampled_softmax(estimate_loss: Any, session: Session) -> GPT:
     """Return a view of the model that shares all of its state, but trains with estimate_loss."""
     print_rank0("using sampled softmax: the training loss is an estimate")
+    model = session.model
     head = model.lm_head
+    # Otherwise a training pass returns None for them. A pass without gradients always has them.
     needs_logits = re.search(r"LOAD.*\blogits\b", dis.Bytecode(train).dis())
+
+    def compute_loss(idx: Tensor, targets: Tensor) -> Tensor:
+        if session.completed_steps <= FULL_SOFTMAX_STEPS:
+            return model(idx, targets)[1]
+        # The classes depend only on the step's seed, so an added forward pass changes nothing.
+        rng = torch.Generator().manual_seed(torch.initial_seed())
+        noise = torch.rand(len(head.weight), generator=rng).to(idx.device)
+        return estimate_loss(idx, targets, noise)[1]
 
     class SampledGPT(type(model)):  # type: ignore[misc]
         def forward(self, idx: Tensor, targets: Any = None) -> tuple:
-            check_head(model, session.settings)  # train may have added a hook
-            is_inference = targets is None or not torch.is_grad_enabled()
-            if is_inference or session.completed_steps <= FULL_SOFTMAX_STEPS:
+            if targets is None or not torch.is_grad_enabled() or self is not view:  # or is a copy
                 return super().forward(idx, targets)
-
-            # The classes depend only on the step's seed, so an added forward pass changes nothing.
-            rng = torch.Generator().manual_seed(torch.initial_seed())
-            noise = torch.rand(len(head.weight), generator=rng).to(idx.device)
+            check_head(session.settings, is_unedited=has_unedited_head(model))  # hooks from train
             if not needs_logits:
-                return None, estimate_loss(idx, targets, noise)
+                return None, compute_loss(idx, targets)
 
             head_inputs: list = []
             with head.register_forward_pre_hook(lambda _, inputs: head_inputs.extend(inputs)):
-                loss = estimate_loss(idx, targets, noise)
-            return head(*head_inputs), loss
+                loss = compute_loss(idx, targets)
+            logits = head(*head_inputs)
+            # They get a gradient only if train computes a loss of its own from them.
+            logits.register_hook(lambda _: check_head(session.settings, is_unedited=False))
+            return logits, loss
 
     view = object.__new__(SampledGPT)
     view.__dict__ = model.__dict__
     return view
 
 
-def check_head(model: GPT, settings: Settings) -> None:
+def check_head(settings: Settings, is_unedited: bool) -> None:
     """Reject edits that the sampled softmax would bypass: a fallback would change the results."""
     require(
-        not settings.sampled_softmax or has_unedited_head(model),
+        not settings.sampled_softmax or is_unedited,
         f"sampled_softmax={settings.sampled_softmax} needs the unedited lm_head and loss, with no "
         "hooks. Set it to 0, in PRESETS or by flag, for this run and for its baseline.",
     )
@@ -1251,8 +1256,12 @@ def has_unedited_head(model: GPT) -> bool:
 
 
 def has_hooks(*modules: nn.Module) -> bool:
-    """Whether any has _forward_hooks, _backward_hooks, their pre-hooks or a replaced forward."""
-    return any(value for m in modules for name, value in vars(m).items() if "ward" in name)
+    return any(
+        value
+        for module in modules
+        for name, value in vars(module).items()
+        if re.search("^forward$|^_(forward|backward).*hooks$", name)  # or a replaced forward
+    )
 
 
 @cache
@@ -1316,14 +1325,14 @@ def evaluate_loss(model: GPT, batches: list[Tensor], settings: Settings, label: 
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
     """Disable dropout and gradients, and restore each module's own mode afterwards."""
-    modes = {module: module.training for module in model.modules()}  # parents before children
+    modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
         with torch.no_grad():
             yield
     finally:
         for module, was_training in modes.items():
-            module.train(was_training)
+            module.training = was_training
 
 
 # ---- 13. Sampling --------------------------------------------------------------------------------
@@ -1437,6 +1446,7 @@ def supports_kv_cache(model: GPT, max_length: int) -> bool:
     tokens = list(range(max_length))  # the last one attends to every position of the sample
     with suppress(RuntimeError, IndexError), disable_tf32():
         expected = compute_next_logits(model, tokens, 0)
+        compute_next_logits(model, tokens[:-1], 0)  # fills the cache, without the last token
         actual = compute_next_logits(model, tokens, max_length - 1)
         return is_close(actual, expected)
     return False
@@ -1447,7 +1457,8 @@ def supports_kv_cache(model: GPT, max_length: int) -> bool:
 CHECKPOINT_FORMAT = 5  # raise it when a field changes meaning, and extend migrate_checkpoint
 FINGERPRINT_TOKENS = slice(0, None, 3200)  # 16 token ids, evenly spaced in the vocabulary
 LOG_COLUMNS = ("step", "loss", "val_loss", "lr", "step_ms", "tokens_per_sec")
-LOG_ROWS_PATTERN = r"(\d+,[^\ufffd\n]*\n|\n)*\d*(,.*)?"  # valid UTF-8; the last may be truncated
+# Rows that start with a number, and are valid UTF-8. A kill may truncate the last one.
+LOG_ROWS_PATTERN = r"([-\d.e]*,[^\ufffd\n]*\n|\n)*[-\d.e]*(,.*)?"
 
 
 class Checkpoint(NamedTuple):
@@ -1834,11 +1845,11 @@ def wrap_for_training(model: Any, session: Session) -> Any:
         session.exit_stack.callback(allow_bf16, False)
 
     if settings.sampled_softmax:
-        model = SampledSoftmax(model, session.tokens, settings)
+        model = make_loss_estimator(model, session.tokens, settings)
     if settings.compile and "mps" not in settings.device:  # compiling has given NaN losses on MPS
         model = torch.compile(model)
     if settings.sampled_softmax:
-        model = apply_sampled_softmax(session.model, model, session)
+        model = apply_sampled_softmax(model, session)
     if IS_DISTRIBUTED:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     return model

@@ -69,6 +69,7 @@ EDITS = {
         replace_block_input("x + torch.sin(torch.arange(x.size(1))[:, None] * torch.arange(16))")
     ],
     "a mask that is incompatible with the KV cache": [use_sliding_window_attention(3)],
+    "no causal mask": [replace_attention_arguments("is_causal=False")],
     "custom Linear": [add_top_level_code(CUSTOM_LINEAR), replace_layer("c_fc", "CustomLinear")],
 }
 

@@ -25,7 +25,7 @@ LOG_GRADIENT_NORM = [
         "session.finish_step(step, step_loss, step_ms, tokens_per_second, grad_norm=norm)",
     ),
 ]
-ADD_COLUMN = ('LOG_COLUMNS = ("step", ', 'LOG_COLUMNS = ("step", "grad_norm", ')
+ADD_COLUMN = ("LOG_COLUMNS = (", 'LOG_COLUMNS = ("grad_norm", ')
 DIALECTS = {
     "quotes": lambda text: re.sub(r"[^,\n]+", r'"\g<0>"', text).encode(),
     "tabs": lambda text: text.replace(",", "\t").encode(),
@@ -33,6 +33,7 @@ DIALECTS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "cp1252": lambda text: text.replace("\n2,", " très bien\n2,").encode("cp1252"),
     "added column": lambda text: text.replace("\n", ",note\n").encode(),
+    "summary row": lambda text: f"{text}mean,9.5\n".encode(),
     "title row": lambda text: f"My run\n{text}".encode(),
 }
 

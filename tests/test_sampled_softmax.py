@@ -1,8 +1,9 @@
-"""SampledSoftmax against the full softmax, and the edits that it keeps or rejects."""
+"""The sampled softmax against the full softmax, and the edits that it keeps or rejects."""
 
 import functools
 import inspect
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from support.edits import (
     add_setting,
     append_to_init,
     import_patched_script,
+    insert_after_step,
     insert_before_forward,
     insert_before_loop,
     insert_before_update,
@@ -33,6 +35,7 @@ from support.helpers import (
     read_log_column,
     run_tiny,
 )
+from support.processes import run_forked_script
 
 import train_gpt
 
@@ -45,10 +48,10 @@ def make_estimator(class_count):
     model = make_tiny_model()
     tokens = torch.randint(100, (5000,))
     settings = train_gpt.Settings(device="cpu", sampled_softmax=class_count)
-    sampled_softmax = train_gpt.SampledSoftmax(model, tokens.to(torch.uint16), settings)
+    estimator = train_gpt.make_loss_estimator(model, tokens.to(torch.uint16), settings)
 
     def estimate_loss(x, y):
-        return sampled_softmax(x, y, torch.rand(50257))
+        return estimator(x, y, torch.rand(50257))[1]
 
     return model, estimate_loss, tokens[:32].view(4, 8), tokens[1:33].view(4, 8)
 
@@ -95,13 +98,18 @@ def test_sampled_softmax_handles_more_targets_than_classes(B, T):
 @pytest.mark.parametrize("settings", [{}, dict(B=2, grad_accum=2), dict(precision="bf16")], ids=str)
 def test_training_loss_estimates_exact_loss(settings, monkeypatch):
     exact_losses = []
-    forward = train_gpt.SampledSoftmax.forward
+    make_loss_estimator = train_gpt.make_loss_estimator
 
-    def record_exact_loss(sampled_softmax, x, y, noise):
-        exact_losses.append(sampled_softmax.model(x, y)[1].item())
-        return forward(sampled_softmax, x, y, noise)
+    def make_recording_estimator(model, *args):
+        estimate_loss = make_loss_estimator(model, *args)
 
-    monkeypatch.setattr(train_gpt.SampledSoftmax, "forward", record_exact_loss)
+        def record_exact_loss(x, y, noise):
+            exact_losses.append(model(x, y)[1].item())
+            return estimate_loss(x, y, noise)
+
+        return record_exact_loss
+
+    monkeypatch.setattr(train_gpt, "make_loss_estimator", make_recording_estimator)
     run_tiny(input="", out="a", steps=FULL_STEP_COUNT + 10, sampled_softmax=2048, **settings)
     losses = read_log_column("a")
     expected = torch.tensor(exact_losses).view(10, -1).mean(1).tolist()
@@ -129,6 +137,7 @@ REJECTED_EDITS = {
         "logits = logits.tanh()\n        if targets is None:",
     ),
     "label smoothing": replace_loss("F.cross_entropy(logits, targets, label_smoothing=0.1)"),
+    "loss in train": ("(loss / settings", "loss = loss + logits.mean(); (loss / settings"),
     "head hook": append_to_init(f"self.{HALVE_LOGITS}"),
     "head hook in train": insert_before_loop(f"model.{HALVE_LOGITS}"),
     "head backward hook": append_to_init("self.lm_head.register_full_backward_hook(max)"),
@@ -182,6 +191,7 @@ NEUTRAL_EDITS = [
     ),
     insert_before_forward("print(model(x, targets=y)[1], torch.rand(()))"),
     replace_call("model.train", "model.eval()"),
+    append_to_init("self.feedforward_dim = 64"),
     (
         "        positions =",
         '        """Return the logits, and the loss of the targets."""\n        positions =',
@@ -211,7 +221,7 @@ def test_train_gets_logits_of_the_training_pass_only_if_it_reads_them():
     script = import_patched_script(probe)
     script.run(**FULL, sampled_softmax=50257, dropout=0.5, save=False)
     y, logits, loss = script.captured
-    assert logits.shape == (2, 8, 50257) and logits.requires_grad
+    assert logits.shape == (2, 8, 50257)
     expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), y.flatten())
     assert loss.item() == pytest.approx(expected.item(), abs=1e-4)
 
@@ -227,6 +237,25 @@ def test_train_sees_the_state_of_the_plain_model():
     model = script.run(**SAMPLED, save=False)
     assert type(model) is script.GPT and model.last_step == SAMPLED["steps"] - 1
     assert model.names == [*model.state_dict()]
+
+
+def test_copy_of_model_in_train_uses_its_own_weights():
+    probe = "import copy; ema = copy.deepcopy(model); ema.lm_head.weight.data.zero_()"
+    script = import_patched_script(
+        insert_after_step(f"{probe}; global loss_of_copy; loss_of_copy = ema(x, y)[1]")
+    )
+    script.run(**SAMPLED, save=False)
+    assert script.loss_of_copy.item() == pytest.approx(math.log(50257))
+
+
+def test_checksum_ignores_later_edit_if_script_path_is_not_normalized():
+    comment = "SCRIPT.write_text('# a comment\\n' * 99 + SOURCE)"
+    path = Path(
+        import_patched_script(
+            ("GPT2 = ", f"if __name__ == '__main__': {comment}\nGPT2 = ")
+        ).__file__
+    )
+    assert "step 0" in run_forked_script(f"./{path.name}", SAMPLED | dict(steps=1)).stdout
 
 
 COMPATIBLE_EDITS = {
