@@ -678,7 +678,8 @@ class Session:
         if settings.resume:
             require(
                 self.dataset_hash == self.checkpoint.text,
-                f"input={settings.input!r} is not the text of {settings.resume}. Use init_from.",
+                f"input={settings.input!r} is not the text of {settings.resume}. "
+                "Set input to that text, or use init_from for a new one.",
             )
 
         fraction = min(self.checkpoint.held_out.get(self.dataset_hash, 1), settings.val_fraction)
