@@ -398,7 +398,8 @@ linecache.cache[globals().get("__file__", "cell")] = (0, None, SOURCE.splitlines
 GPT2 = "openai-community/gpt2"  # the published model's name on the Hugging Face hub
 GPT2_VOCAB_SIZE = 50257
 
-Values = dict[str, Any]  # settings by name; with `type`, Python 3.11 would fail before the check
+# Not a `type` statement, which Python 3.11 would reject before it reaches the version check.
+Values = dict[str, Any]  # settings by name
 
 # ---- 6. The run ----------------------------------------------------------------------------------
 
@@ -1208,7 +1209,7 @@ def apply_sampled_softmax(estimate_loss: Any, session: Session) -> GPT:
     print_rank0("using sampled softmax: the training loss is an estimate")
     model = session.model
     head = model.lm_head
-    # Otherwise a training pass returns None for them. A pass without gradients always has them.
+    # The full logits are slow, so a training pass returns None for them unless train reads them.
     needs_logits = re.search(r"LOAD.*\blogits\b", dis.Bytecode(train).dis())
 
     def compute_loss(idx: Tensor, targets: Tensor) -> Tensor:
@@ -1221,9 +1222,12 @@ def apply_sampled_softmax(estimate_loss: Any, session: Session) -> GPT:
 
     class SampledGPT(type(model)):  # type: ignore[misc]
         def forward(self, idx: Tensor, targets: Any = None) -> tuple:
-            if targets is None or not torch.is_grad_enabled() or self is not view:  # or is a copy
+            # Inference, and a deep copy of the view, use the full softmax.
+            if targets is None or not torch.is_grad_enabled() or self is not view:
                 return super().forward(idx, targets)
-            check_head(session.settings, is_unedited=has_unedited_head(model))  # hooks from train
+
+            # train may have added a hook since start_run's check.
+            check_head(session.settings, is_unedited=has_unedited_head(model))
             if not needs_logits:
                 return None, compute_loss(idx, targets)
 
@@ -1231,7 +1235,7 @@ def apply_sampled_softmax(estimate_loss: Any, session: Session) -> GPT:
             with head.register_forward_pre_hook(lambda _, inputs: head_inputs.extend(inputs)):
                 loss = compute_loss(idx, targets)
             logits = head(*head_inputs)
-            # They get a gradient only if train computes a loss of its own from them.
+            # These logits get a gradient only if train computes a loss of its own from them.
             logits.register_hook(lambda _: check_head(session.settings, is_unedited=False))
             return logits, loss
 
@@ -1307,7 +1311,7 @@ def make_eval_batches(tokens: Tensor, settings: Settings) -> list[Tensor]:
 def evaluate_loss(model: GPT, batches: list[Tensor], settings: Settings, label: str) -> float:
     """Print and return the plain cross-entropy, without any penalty in forward's loss."""
     device = settings.device
-    needs_targets = not has_unedited_head(model)  # or some GPTs return only the last logits
+    needs_targets = not has_unedited_head(model)  # without them, a GPT may omit some logits
     total_loss = 0.0
     with eval_mode(model), autocast(device, settings.precision):
         for rows in batches[RANK::WORLD_SIZE]:
