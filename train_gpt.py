@@ -90,13 +90,9 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from pathlib import Path
 
 if sys.version_info < (3, 15):  # noqa: UP036
     sys.exit("error: this script needs Python 3.15 or later. See README.md.")
-
-SCRIPT = Path(globals().get("__file__", "cell"))  # a notebook cell has no file
-SOURCE = SCRIPT.read_text("utf-8") if SCRIPT.is_file() else ""  # read before the slow imports
 
 if "OMP_WAIT_POLICY" not in os.environ:  # OpenMP reads this once, when torch is imported
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # idle threads stop spinning early
@@ -171,6 +167,7 @@ class GPT(nn.Module):
         self.config = config
         self.trained_length = config.block_size  # longest T trained on: sampling's context length
         self.cache_position = 0  # tokens in the KV cache; only sampling sets it
+        self.estimate_loss = None  # a SampledSoftmax; only training with sampled_softmax sets it
 
         # The chapter's losses depend on the order in which the weights are created and initialized.
         self.wte = nn.Embedding(config.vocab_size, config.n_embd)  # token embedding
@@ -189,14 +186,18 @@ class GPT(nn.Module):
             if isinstance(module, nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
 
-    def forward(self, idx: Tensor, targets: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    def forward(self, idx: Tensor, targets: Tensor | None = None) -> tuple:
         positions = self.cache_position + torch.arange(idx.size(1), device=idx.device)
         x = self.drop(self.wte(idx) + self.wpe(positions))  # (B, T) -> (B, T, C)
         for block in self.h:
             x = block(x)
         x = self.ln_f(x)
-        logits = self.lm_head(x)  # (B, T, V): unnormalized log-probabilities
 
+        # In training, the sampled softmax replaces the rest. To edit the rest, set it to 0.
+        if self.estimate_loss and self.training and targets is not None:
+            return None, self.estimate_loss(x, self.lm_head.weight, targets)
+
+        logits = self.lm_head(x)  # (B, T, V): unnormalized log-probabilities
         if targets is None:
             return logits, None
         # Cross-entropy is the targets' mean negative log-probability. exp(loss) is the perplexity.
@@ -320,7 +321,7 @@ def train(settings: Settings, session: Session) -> GPT:
 
     session.set_dataset(tokens)
     session.start_run(model=model, loader=training_loader, optimizer=optimizer, scheduler=scheduler)
-    model = wrap_for_training(model, session)  # sampled softmax, compile and DDP, if enabled
+    model = wrap_for_training(model, session)  # torch.compile and DDP, if enabled
     model.train()
 
     for step in session.iter_steps():  # range(settings.steps), unless resumed or interrupted
@@ -331,7 +332,7 @@ def train(settings: Settings, session: Session) -> GPT:
             x = x.to(device)
             y = y.to(device)
             with autocast(device, settings.precision):
-                logits, loss = model(x, y)
+                logits, loss = model(x, y)  # with the sampled softmax, logits is None: use model(x)
             (loss / settings.grad_accum).backward()  # gradient accumulation: adds to each .grad
             losses.append(loss.detach())
 
@@ -356,17 +357,13 @@ def train(settings: Settings, session: Session) -> GPT:
 
 # ==== The chapter ends here, and you may stop. The rest starts with run(), which calls train(). ===
 
-import ast
 import codecs
 import csv
 import ctypes
-import dis
 import errno
 import hashlib
-import inspect
 import io
 import json
-import linecache
 import random
 import re
 import secrets
@@ -375,11 +372,11 @@ import signal
 import textwrap
 import threading
 import zipfile
-import zlib
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, get_type_hints
 
 import filelock
@@ -392,8 +389,8 @@ from torch.utils.data import DataLoader, TensorDataset
 RANK = int(os.environ["RANK"]) if IS_DISTRIBUTED else 0
 WORLD_SIZE = int(os.environ["WORLD_SIZE"]) if IS_DISTRIBUTED else 1  # number of processes
 
-# inspect.getsource must return the running code. It never rereads an entry with no timestamp.
-linecache.cache[globals().get("__file__", "cell")] = (0, None, SOURCE.splitlines(True), "")
+SCRIPT = Path(globals().get("__file__", "cell"))  # a notebook cell has no file
+SOURCE = SCRIPT.read_text("utf-8") if SCRIPT.is_file() else ""  # for --help and script.py
 
 GPT2 = "openai-community/gpt2"  # the published model's name on the Hugging Face hub
 GPT2_VOCAB_SIZE = 50257
@@ -697,7 +694,6 @@ class Session:
         self.loader = loader
         self.optimizer = optimizer
 
-        check_head(settings, is_unedited=has_unedited_head(model))
         if settings.save and RANK == 0:
             self.open_run_directory()
         if settings.resume:
@@ -757,13 +753,25 @@ class Session:
             # Each step has its own seed, so that a resumed run equals an uninterrupted one.
             # Existing checkpoints depend on this formula: the high 64 of 96 random bits.
             rng = random.Random(f"{self.settings.seed} {step} {RANK}")
-            torch.manual_seed(rng.getrandbits(96) >> 32)
+            step_seed = rng.getrandbits(96) >> 32
+            if self.settings.sampled_softmax and step >= FULL_SOFTMAX_STEPS:
+                self.prepare_sampled_softmax(step_seed)
+            torch.manual_seed(step_seed)
+
             self.completed_steps += 1  # before the yield, in case the loop exits with a break
             yield step
 
             if self.sync_stop_signal():
                 break
             configure_malloc()  # after step 0, whose new optimizer state would fragment the heap
+
+    def prepare_sampled_softmax(self, step_seed: int) -> None:
+        model = self.model
+        if not getattr(model, "estimate_loss", None):  # a pasted GPT may lack the attribute
+            check_loss_branch(model, self.tokens, self.settings)
+            model.estimate_loss = SampledSoftmax(model, self.tokens, self.settings)
+            print_rank0("using sampled softmax: the training loss is an estimate")
+        model.estimate_loss.sample_noise(step_seed)
 
     def install_signal_handlers(self) -> None:
         def record_signal(number: int, _frame: object) -> None:
@@ -853,6 +861,7 @@ class Session:
     def finish_run(self) -> GPT:
         """Save, and return the unwrapped model. If a signal interrupted training, exit instead."""
         self.save_training_state()
+        self.model.estimate_loss = None
         del self.optimizer  # frees its state before sampling and export
         if signal_number := self.sync_stop_signal():  # all ranks wait here for rank 0's save
             sys.exit(128 + signal_number)  # the shell's convention
@@ -1025,8 +1034,7 @@ class WindowLoader(DataLoaderLite):
                 index = permute_index(index, self.windows_per_epoch, epoch_seed)
             starts.append(self.get_window_start(index, epoch_seed))
 
-        rows = self.windows[starts]
-        return rows[:, :-1].long(), rows[:, 1:].long()
+        return split_windows(self.windows[starts], "cpu")
 
     def get_window_start(self, index: int, epoch_seed: str) -> int:
         if self.settings.stride:
@@ -1037,6 +1045,11 @@ class WindowLoader(DataLoaderLite):
         offset = random.Random(epoch_seed).randrange(self.T) + int(index * (self.T - MEAN_OVERLAP))
         start = offset % (self.T + len(self.tokens)) - self.T
         return min(max(0, start), len(self.windows) - 1)  # clamp a window that is out of range
+
+
+def split_windows(rows: Tensor, device: str) -> tuple[Tensor, Tensor]:
+    """Return the inputs and the targets of windows of T + 1 tokens."""
+    return rows[:, :-1].long().to(device), rows[:, 1:].long().to(device)
 
 
 def permute_index(index: int, count: int, seed: str) -> int:
@@ -1168,117 +1181,70 @@ def orthogonalize(x: Tensor) -> Tensor:
 # ---- 11. Sampled softmax -------------------------------------------------------------------------
 
 FULL_SOFTMAX_STEPS = 20  # a run's first steps, which lower the logits of all unseen tokens at once
-HEAD_PATTERN = "(id|attr)='(lm_head|logits|targets)'"  # matches those names in ast.dump's output
-HEAD_CHECKSUM = 0x40C2A790  # compute_checksum(GPT.forward), without edits
 
 
-def make_loss_estimator(model: GPT, tokens: Tensor, settings: Settings) -> Any:
-    """Return a function that estimates the loss from the targets and a sample of other tokens.
+class SampledSoftmax:
+    """Estimates the loss from the logits of the targets, and of a sample of the other tokens.
 
     Most of a small model's work is the logits of the whole vocabulary, which this avoids.
     """
-    # Frequent tokens have large logits, so sample them more often. Any token can be sampled.
-    counts = torch.zeros(len(model.lm_head.weight))
-    for chunk in tokens[: count_train_tokens(tokens, settings)].split(CHUNK_SIZE):
-        counts += chunk.int().bincount(minlength=len(counts))  # bincount rejects uint16
-    sampling_weights = (counts.to(settings.device) + 0.3) ** 0.75
 
-    def estimate_loss(x: Tensor, y: Tensor, noise: Tensor) -> tuple:
-        weights = sampling_weights.index_fill(0, y.flatten(), math.inf)  # include all targets
-        class_count = max(settings.sampled_softmax, 2 * y.numel())  # at most half are targets
+    noise: Tensor  # (V,), uniform in [0, 1)
+
+    def __init__(self, model: GPT, tokens: Tensor, settings: Settings) -> None:
+        self.min_class_count = settings.sampled_softmax
+
+        # Frequent tokens have large logits, so sample them more often. Any token can be sampled.
+        counts = torch.zeros(len(model.lm_head.weight))
+        for chunk in tokens[: count_train_tokens(tokens, settings)].split(CHUNK_SIZE):
+            counts += chunk.int().bincount(minlength=len(counts))  # bincount rejects uint16
+        self.sampling_weights = (counts.to(settings.device) + 0.3) ** 0.75
+
+    def sample_noise(self, step_seed: int) -> None:
+        """Call once for each step, so that an added forward pass does not change the classes."""
+        rng = torch.Generator().manual_seed(step_seed)
+        weights = self.sampling_weights
+        self.noise = torch.rand(len(weights), generator=rng).to(weights.device)
+
+    def __call__(self, x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+        """x is (B, T, C), and head is the (V, C) weight of lm_head."""
+        y = targets.flatten()
+        weights = self.sampling_weights.index_fill(0, y, math.inf)  # include all targets
+        class_count = max(self.min_class_count, 2 * len(y))  # at most half are targets
 
         # Priority sampling, without replacement. The highest excluded priority is the threshold.
-        priorities, ids = (weights / noise).topk(min(class_count + 1, len(weights)))
+        priorities, ids = (weights / self.noise).topk(min(class_count + 1, len(weights)))
         classes = ids[:-1].sort().values
         inclusion_probabilities = (weights[classes] / priorities[-1]).clamp(max=1)
 
-        # Run the model with only those rows of lm_head. The bias is the importance weight that
-        # makes the softmax's denominator an unbiased estimate.
-        head = {
-            "lm_head.weight": F.embedding(classes, model.lm_head.weight),
-            "lm_head.bias": -inclusion_probabilities.log(),
-        }
+        # Use only those rows of lm_head. The bias is the importance weight that makes the
+        # softmax's denominator an unbiased estimate.
+        logits = F.linear(x, F.embedding(classes, head), -inclusion_probabilities.log())
         y = y.where(y < 0, torch.searchsorted(classes, y))  # cross_entropy ignores a target of -100
-        return torch.func.functional_call(model, head, (x, y), tie_weights=False)
-
-    return estimate_loss
+        return F.cross_entropy(logits.flatten(0, 1), y)
 
 
-def apply_sampled_softmax(estimate_loss: Any, session: Session) -> GPT:
-    """Return a view of the model that shares all of its state, but trains with estimate_loss."""
-    print_rank0("using sampled softmax: the training loss is an estimate")
-    model = session.model
-    head = model.lm_head
-    # The full logits are slow, so a training pass returns None for them unless train reads them.
-    needs_logits = re.search(r"LOAD.*\blogits\b", dis.Bytecode(train).dis())
-
-    def compute_loss(idx: Tensor, targets: Tensor) -> Tensor:
-        if session.completed_steps <= FULL_SOFTMAX_STEPS:
-            return model(idx, targets)[1]
-        # The classes depend only on the step's seed, so an added forward pass changes nothing.
-        rng = torch.Generator().manual_seed(torch.initial_seed())
-        noise = torch.rand(len(head.weight), generator=rng).to(idx.device)
-        return estimate_loss(idx, targets, noise)[1]
-
-    class SampledGPT(type(model)):  # type: ignore[misc]
-        def forward(self, idx: Tensor, targets: Any = None) -> tuple:
-            # Inference, and a deep copy of the view, use the full softmax.
-            if targets is None or not torch.is_grad_enabled() or self is not view:
-                return super().forward(idx, targets)
-
-            # train may have added a hook since start_run's check.
-            check_head(session.settings, is_unedited=has_unedited_head(model))
-            if not needs_logits:
-                return None, compute_loss(idx, targets)
-
-            head_inputs: list = []
-            with head.register_forward_pre_hook(lambda _, inputs: head_inputs.extend(inputs)):
-                loss = compute_loss(idx, targets)
-            logits = head(*head_inputs)
-            # These logits get a gradient only if train computes a loss of its own from them.
-            logits.register_hook(lambda _: check_head(session.settings, is_unedited=False))
-            return logits, loss
-
-    view = object.__new__(SampledGPT)
-    view.__dict__ = model.__dict__
-    return view
-
-
-def check_head(settings: Settings, is_unedited: bool) -> None:
+@torch.no_grad()
+def check_loss_branch(model: Any, tokens: Tensor, settings: Settings) -> None:
     """Reject edits that the sampled softmax would bypass: a fallback would change the results."""
+
+    def compute_plain_loss(x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(F.linear(x, head).flatten(0, 1), targets.flatten())
+
+    rows = tokens.unfold(0, settings.T + 1, settings.T)[: settings.B]  # the text's first batch
+    losses = []
+    for estimate_loss in (None, compute_plain_loss):
+        model.estimate_loss = estimate_loss
+        torch.manual_seed(0)  # the same dropout masks in both passes
+        logits, loss = model(*split_windows(rows, settings.device))
+        losses.append(loss)
+
+    took_branch = logits is None
     require(
-        not settings.sampled_softmax or is_unedited,
+        took_branch and losses[0].isclose(losses[1], equal_nan=True),
         f"sampled_softmax={settings.sampled_softmax} needs the unedited lm_head and loss, with no "
         "hooks. Set it to 0, in PRESETS or by flag, for this run and for its baseline.",
     )
-
-
-def has_unedited_head(model: GPT) -> bool:
-    if compute_checksum(type(model).forward) != HEAD_CHECKSUM:
-        return False
-    head = model.lm_head
-    return type(head) is nn.Linear and head.bias is None and not has_hooks(model, head)
-
-
-def has_hooks(*modules: nn.Module) -> bool:
-    return any(
-        value
-        for module in modules
-        for name, value in vars(module).items()
-        if re.search("^forward$|^_(forward|backward).*hooks$", name)  # or a replaced forward
-    )
-
-
-@cache
-def compute_checksum(method: Any) -> int:
-    """CRC-32 of a method's statements that match HEAD_PATTERN, without comments or formatting."""
-    with suppress(Exception):  # such as code from exec, which has no source
-        # A method is indented, so it parses only inside a statement.
-        tree: Any = ast.parse("if True:\n" + inspect.getsource(method.__code__))
-        body = tree.body[0].body[0].body
-        statements: Any = [node for node in body if re.search(HEAD_PATTERN, ast.dump(node))]
-        return zlib.crc32(ast.unparse(statements).encode())
-    return 0
 
 
 # ---- 12. Validation ------------------------------------------------------------------------------
@@ -1311,13 +1277,11 @@ def make_eval_batches(tokens: Tensor, settings: Settings) -> list[Tensor]:
 def evaluate_loss(model: GPT, batches: list[Tensor], settings: Settings, label: str) -> float:
     """Print and return the plain cross-entropy, without any penalty in forward's loss."""
     device = settings.device
-    needs_targets = not has_unedited_head(model)  # without them, a GPT may omit some logits
     total_loss = 0.0
     with eval_mode(model), autocast(device, settings.precision):
         for rows in batches[RANK::WORLD_SIZE]:
-            x = rows[:, :-1].long().to(device)
-            y = rows[:, 1:].long().to(device)
-            logits, _loss = model(x, y) if needs_targets else model(x)
+            x, y = split_windows(rows, device)
+            logits, _loss = model(x, y)  # without targets, a GPT may omit some logits
             logits = logits.flatten(0, -2).float()  # (B*T, V)
             total_loss += F.cross_entropy(logits, y.flatten(), reduction="sum").item()
 
@@ -1849,12 +1813,8 @@ def wrap_for_training(model: Any, session: Session) -> Any:
         allow_bf16(True)
         session.exit_stack.callback(allow_bf16, False)
 
-    if settings.sampled_softmax:
-        model = make_loss_estimator(model, session.tokens, settings)
     if settings.compile and "mps" not in settings.device:  # compiling has given NaN losses on MPS
         model = torch.compile(model)
-    if settings.sampled_softmax:
-        model = apply_sampled_softmax(model, session)
     if IS_DISTRIBUTED:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     return model

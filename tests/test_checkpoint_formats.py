@@ -12,6 +12,7 @@ from support.helpers import (
     FULL_STEP_COUNT,
     SCRIPT,
     TINY,
+    assert_same_run,
     contains_words,
     parse_eval_loss,
     parse_sample,
@@ -24,6 +25,7 @@ from support.processes import run_forked
 import train_gpt
 
 FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = "47def8d", "b950cc1", "4c4c233", "6402293"
+FORMAT_5 = "a3cd70c"
 SEEN_TOKENS_RELEASE = "621de86"
 SAMPLED_SOFTMAX_RELEASE = "4b0e218"
 
@@ -154,3 +156,18 @@ def test_format_4_run_resumes_with_the_softmax_that_it_used():
     for name, class_count in dict(sampled=256, tuned=0).items():
         assert_resume_matches_whole_run(name)
         assert read_checkpoint(name)["settings"]["sampled_softmax"] == class_count
+
+
+@pytest.mark.parametrize("settings", [{}, dict(dropout=0.2, grad_accum=2)], ids=str)
+def test_format_5_preset_is_bit_identical_and_resumes(settings):
+    settings = PRESET | settings | dict(n_layer=1, n_embd=16, decay="none", save_every=0)
+    step_counts = dict(full=3, sampled=FULL_STEP_COUNT + 1, whole=FULL_STEP_COUNT + 3)
+    runs = {name: settings | dict(steps=count) for name, count in step_counts.items()}
+    run_released_script(FORMAT_5, runs)
+
+    train_gpt.run(**runs["whole"], out="new")
+    assert_same_run("whole", "new")
+    assert read_log_column("new", "val_loss") == read_log_column("whole", "val_loss")
+    for name in ("full", "sampled"):
+        train_gpt.run(resume=name, steps=step_counts["whole"])
+        assert_same_run("whole", name)

@@ -6,7 +6,9 @@ from support.helpers import (
     CHAPTER_LOSSES,
     FULL_STEP_COUNT,
     TINY,
+    assert_close_losses_and_gradients,
     contains_words,
+    make_frozen_settings,
     read_log_column,
     run_tiny,
 )
@@ -43,11 +45,11 @@ def test_resume_alternates_between_cuda_and_cpu():
 
 @pytest.mark.parametrize("compile", [False, True])
 def test_run_validates_and_samples_in_bf16(compile, capsys):
-    run_tiny(out="a", **GPU)
-    run_tiny(out="b", precision="bf16", compile=compile, sample_tokens=40, **GPU)
+    settings = make_frozen_settings(**TINY | GPU)
+    run_tiny(**settings, out="a")
+    run_tiny(**settings | dict(out="b", precision="bf16", compile=compile, sample_tokens=40))
     assert "sample:" in capsys.readouterr().out
-    for name in ("loss", "val_loss"):
-        assert read_log_column("b", name) == pytest.approx(read_log_column("a", name), abs=0.02)
+    assert_close_losses_and_gradients("a", "b", loss_tolerance=0.02)
 
 
 @pytest.mark.parametrize("sampled_softmax", [0, 50257])

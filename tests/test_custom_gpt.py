@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.edits import import_patched_script, replace_model, replace_returned_logits
-from support.helpers import TINY, assert_same_run, decode_greedy, read_log_column
+from support.helpers import FULL_STEP_COUNT, TINY, assert_same_run, decode_greedy, read_log_column
 
 import train_gpt
 
@@ -66,6 +66,11 @@ def test_custom_gpt_trains_validates_samples_and_resumes(optimizer, script, toke
     script.run(**RUN | dict(optimizer=optimizer, out="b", steps=3))
     script.run(resume="b", steps=6)
     assert_same_run("a", "b")
+
+
+def test_sampled_softmax_rejects_custom_gpt(script, run_expecting_error):
+    message = run_expecting_error(script=script, sampled_softmax=256, steps=FULL_STEP_COUNT + 1)
+    assert "sampled_softmax=256" in message
 
 
 def test_make_optimizer_classifies_custom_gpt_parameters(script):

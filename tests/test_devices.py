@@ -9,10 +9,14 @@ import transformers.models.gpt2.modeling_gpt2  # noqa: F401 (before torch is pat
 from support.edits import import_patched_script
 from support.fake_device import FakeDeviceMode
 from support.helpers import (
+    CPU,
     FULL_STEP_COUNT,
     TINY,
+    assert_close_losses_and_gradients,
+    assert_same_run,
     contains_words,
     load_exported_weights,
+    make_frozen_settings,
     parse_eval_loss,
     parse_sample,
     read_checkpoint,
@@ -23,6 +27,9 @@ from support.helpers import (
 import train_gpt
 
 RECIPE = dict(val_fraction=0.2, grad_clip=0.5, grad_accum=2, steps=4)
+TINY_PRESET = CPU | dict(preset="small", input="text.txt", n_layer=1, n_embd=8, B=2, T=8)
+TINY_PRESET |= dict(steps=FULL_STEP_COUNT + 2, sampled_softmax=2048, sample_tokens=9)
+AUTO = dict(device="auto", precision="auto")
 parametrize_device = pytest.mark.parametrize("device_type", ["cuda", "mps"])
 
 
@@ -53,16 +60,40 @@ def test_run_on_device_matches_cpu_losses_and_sample(device_type, capsys):
         assert read_log_column("b", name) == pytest.approx(read_log_column("a", name), abs=1e-5)
 
 
-@pytest.mark.parametrize("device_type, precision", [("cuda", "bf16"), ("mps", "fp32")])
-def test_preset_on_device_matches_cpu(device_type, precision, capsys):
-    settings = dict(preset="small", input="text.txt", n_embd=8, B=2, T=8, sample_tokens=9)
-    settings |= dict(steps=FULL_STEP_COUNT + 2, n_layer=1)
-    train_gpt.run(**settings, device="cpu", precision="fp32", out="a")
-    with use_fake_device(device_type):
-        train_gpt.run(**settings, out="b")
-    assert f"using device: {device_type}, precision: {precision}" in capsys.readouterr().out
-    assert read_log_column("b") == pytest.approx(read_log_column("a"), abs=0.02)
-    assert (read_log_column("b") == read_log_column("a")) == (precision == "fp32")
+def test_preset_in_fp32_on_mps_equals_cpu(capsys):
+    train_gpt.run(**TINY_PRESET, out="a")
+    with use_fake_device("mps"):
+        train_gpt.run(**TINY_PRESET | AUTO, out="b")
+    assert "using device: mps, precision: fp32" in capsys.readouterr().out
+    assert_same_run("a", "b")
+
+
+def compare_preset_in_bf16_with_cpu(script):
+    settings = make_frozen_settings(**TINY_PRESET)
+    train_gpt.run(**settings, out="a")
+    with use_fake_device("cuda", script):
+        script.run(**settings | AUTO, out="b")
+    assert_close_losses_and_gradients("a", "b", loss_tolerance=0.02)
+
+
+def test_preset_in_bf16_on_cuda_matches_cpu(capsys):
+    compare_preset_in_bf16_with_cpu(train_gpt)
+    assert "using device: cuda, precision: bf16" in capsys.readouterr().out
+    assert read_log_column("b") != read_log_column("a")
+
+
+@pytest.mark.parametrize(
+    "patch, error_pattern",
+    [
+        (("-inclusion_probabilities.log()", "None"), "^loss"),
+        (("F.embedding(classes, head)", "F.embedding(classes, head.detach())"), "^wte.weight"),
+    ],
+    ids=["no importance weights", "no gradient for lm_head"],
+)
+def test_bf16_comparison_detects_injected_bug(patch, error_pattern):
+    script = import_patched_script(patch)
+    with pytest.raises(AssertionError, match=error_pattern):
+        compare_preset_in_bf16_with_cpu(script)
 
 
 @pytest.mark.parametrize("settings", [{}, dict(optimizer="muon", sampled_softmax=256)], ids=str)

@@ -7,8 +7,16 @@ from functools import partial
 
 import pytest
 import torch
-from support.edits import import_patched_script, insert_before_update, replace_loss
-from support.helpers import FULL_STEP_COUNT, SCRIPT, TINY, read_log_column, run_tiny
+from support.edits import import_patched_script, replace_loss
+from support.helpers import (
+    FULL_STEP_COUNT,
+    SCRIPT,
+    TINY,
+    assert_close_losses_and_gradients,
+    make_frozen_settings,
+    read_log_column,
+    run_tiny,
+)
 from support.processes import run_cli
 
 import train_gpt
@@ -40,14 +48,12 @@ def test_math_attention_applies_to_short_bf16_runs_only(
 
 
 def test_math_attention_in_bf16_matches_flash_attention(monkeypatch):
-    run_tiny(out="a", precision="bf16", T=32, steps=12)
+    settings = make_frozen_settings(**TINY | dict(T=32, steps=12)) | dict(precision="bf16")
+    run_tiny(**settings, out="a")
     monkeypatch.setattr(train_gpt, "wrap_for_training", lambda model, *_: model)
-    run_tiny(out="b", precision="bf16", T=32, steps=12)
-    assert (
-        read_log_column("a")
-        != read_log_column("b")
-        == pytest.approx(read_log_column("a"), abs=0.005)
-    )
+    run_tiny(**settings, out="b")
+    assert read_log_column("a") != read_log_column("b")
+    assert_close_losses_and_gradients("a", "b", loss_tolerance=0.005)
 
 
 def test_gpt_forward_needs_no_host_synchronization():
@@ -90,7 +96,7 @@ def test_compile_matches_eager_losses(skip_code_generation):
 
 
 @pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="needs a C++ compiler")
-def test_compile_traces_sampled_softmax_in_one_graph():
+def test_compile_traces_one_graph_for_each_softmax():
     settings = dict(n_layer=1, sampled_softmax=256, val_fraction=0.2, eval_every=2)
     settings |= dict(steps=FULL_STEP_COUNT + 4)
     run_tiny(out="a", **settings)
@@ -99,19 +105,9 @@ def test_compile_traces_sampled_softmax_in_one_graph():
     stats = torch._dynamo.utils.counters["stats"]
     stats.clear()
     run_tiny(out="b", compile=True, **settings)
-    assert stats["unique_graphs"] == 1
+    assert stats["unique_graphs"] == 2
     for name in ("loss", "val_loss"):
         assert read_log_column("b", name) == pytest.approx(read_log_column("a", name), abs=1e-4)
-
-
-def test_compiled_sampled_softmax_returns_logits_that_train_reads(skip_code_generation):
-    script = import_patched_script(insert_before_update("maxima.append(logits.max().item())"))
-    settings = TINY | dict(n_layer=1, sampled_softmax=256, steps=FULL_STEP_COUNT + 4, save=False)
-    script.maxima = expected = []
-    script.run(**settings)
-    script.maxima = []
-    script.run(**settings, compile=True)
-    assert script.maxima == pytest.approx(expected, abs=1e-4)
 
 
 def test_compile_reports_missing_compiler(monkeypatch, run_expecting_error):

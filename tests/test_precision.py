@@ -2,7 +2,14 @@
 
 import pytest
 import torch
-from support.helpers import read_checkpoint, read_log_column, run_tiny
+from support.helpers import (
+    TINY,
+    assert_close_losses_and_gradients,
+    make_frozen_settings,
+    read_checkpoint,
+    read_log_column,
+    run_tiny,
+)
 
 import train_gpt
 
@@ -19,13 +26,12 @@ def test_run_preserves_float32_matmul_precision(add_pre_forward_hook):
 
 
 def test_bf16_keeps_weights_and_optimizer_state_in_fp32():
-    run_tiny(out="a")
-    run_tiny(out="b", precision="bf16")
-    assert (
-        read_log_column("a")
-        != read_log_column("b")
-        == pytest.approx(read_log_column("a"), abs=0.02)
-    )
+    settings = make_frozen_settings(**TINY)
+    run_tiny(**settings, out="a")
+    run_tiny(**settings | dict(out="b", precision="bf16"))
+    assert read_log_column("a") != read_log_column("b")
+    assert_close_losses_and_gradients("a", "b", loss_tolerance=0.02)
+
     checkpoint = read_checkpoint("b")
     tensors = [
         *checkpoint["model"].values(),

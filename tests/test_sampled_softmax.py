@@ -1,15 +1,16 @@
 """The sampled softmax against the full softmax, and the edits that it keeps or rejects."""
 
-import functools
-import inspect
+import itertools
 import json
-import math
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support.edits import (
     HEAD_BIAS,
+    SOURCE,
     UNTIED_HEAD,
     add_setting,
     append_to_init,
@@ -35,7 +36,6 @@ from support.helpers import (
     read_log_column,
     run_tiny,
 )
-from support.processes import run_forked_script
 
 import train_gpt
 
@@ -48,17 +48,15 @@ def make_estimator(class_count):
     model = make_tiny_model()
     tokens = torch.randint(100, (5000,))
     settings = train_gpt.Settings(device="cpu", sampled_softmax=class_count)
-    estimator = train_gpt.make_loss_estimator(model, tokens.to(torch.uint16), settings)
+    sampled_softmax = train_gpt.SampledSoftmax(model, tokens.to(torch.uint16), settings)
+    seeds = itertools.count()
 
     def estimate_loss(x, y):
-        return estimator(x, y, torch.rand(50257))[1]
+        sampled_softmax.sample_noise(next(seeds))
+        with patch.object(model, "estimate_loss", sampled_softmax):
+            return model(x, y)[1]
 
     return model, estimate_loss, tokens[:32].view(4, 8), tokens[1:33].view(4, 8)
-
-
-def test_stored_head_checksum_is_current():
-    checksum = train_gpt.compute_checksum(train_gpt.GPT.forward)
-    assert checksum == train_gpt.HEAD_CHECKSUM != 0, f"Set HEAD_CHECKSUM = {checksum:#x}"
 
 
 @torch.no_grad()
@@ -98,18 +96,13 @@ def test_sampled_softmax_handles_more_targets_than_classes(B, T):
 @pytest.mark.parametrize("settings", [{}, dict(B=2, grad_accum=2), dict(precision="bf16")], ids=str)
 def test_training_loss_estimates_exact_loss(settings, monkeypatch):
     exact_losses = []
-    make_loss_estimator = train_gpt.make_loss_estimator
+    estimate_loss = train_gpt.SampledSoftmax.__call__
 
-    def make_recording_estimator(model, *args):
-        estimate_loss = make_loss_estimator(model, *args)
+    def record_exact_loss(self, x, head, targets):
+        exact_losses.append(F.cross_entropy((x @ head.T).flatten(0, 1), targets.flatten()).item())
+        return estimate_loss(self, x, head, targets)
 
-        def record_exact_loss(x, y, noise):
-            exact_losses.append(model(x, y)[1].item())
-            return estimate_loss(x, y, noise)
-
-        return record_exact_loss
-
-    monkeypatch.setattr(train_gpt, "make_loss_estimator", make_recording_estimator)
+    monkeypatch.setattr(train_gpt.SampledSoftmax, "__call__", record_exact_loss)
     run_tiny(input="", out="a", steps=FULL_STEP_COUNT + 10, sampled_softmax=2048, **settings)
     losses = read_log_column("a")
     expected = torch.tensor(exact_losses).view(10, -1).mean(1).tolist()
@@ -130,22 +123,13 @@ def test_first_steps_and_validation_use_full_softmax():
 HALVE_LOGITS = "lm_head.register_forward_hook(lambda _, __, logits: logits / 2)"
 REJECTED_EDITS = {
     "head bias": HEAD_BIAS,
-    "two-layer head": append_to_init("self.lm_head = nn.Sequential(nn.Tanh(), self.lm_head)"),
     "scaled logits": ("self.lm_head(x)", "self.lm_head(x) / 2"),
-    "added statement": (
-        "if targets is None:",
-        "logits = logits.tanh()\n        if targets is None:",
-    ),
+    "tanh": ("self.lm_head(x)", "self.lm_head(x).tanh()"),
     "label smoothing": replace_loss("F.cross_entropy(logits, targets, label_smoothing=0.1)"),
-    "loss in train": ("(loss / settings", "loss = loss + logits.mean(); (loss / settings"),
     "head hook": append_to_init(f"self.{HALVE_LOGITS}"),
     "head hook in train": insert_before_loop(f"model.{HALVE_LOGITS}"),
-    "head backward hook": append_to_init("self.lm_head.register_full_backward_hook(max)"),
-    "model hook": append_to_init("self.register_forward_hook(lambda _, __, output: output)"),
-    "model pre-hook": append_to_init("self.register_forward_pre_hook(lambda _, args: args)"),
-    "replaced head forward": append_to_init(
-        "self.lm_head.forward = lambda x: x @ self.wte.weight.T"
-    ),
+    "forward without the branch": ("if self.estimate_loss and", "if False and"),
+    "eval mode": replace_call("model.train", "model.eval()"),
 }
 
 
@@ -155,49 +139,42 @@ def assert_rejected(message):
 
 
 @pytest.mark.parametrize("name", REJECTED_EDITS)
-def test_edit_to_head_or_loss_is_rejected(name, run_expecting_error, capsys):
+def test_edit_to_head_or_loss_is_rejected_before_first_sampled_step(name, run_expecting_error):
     script = import_patched_script(REJECTED_EDITS[name])
     assert_rejected(run_expecting_error(SAMPLED, script))
-    assert "step 0" not in capsys.readouterr().out
+    assert read_log_column("runs/1", "step") == list(range(FULL_STEP_COUNT))
 
 
-@pytest.mark.parametrize("patch", ["wraps", "partialmethod", "exec"])
-def test_monkeypatched_or_unreadable_forward_is_rejected(patch, monkeypatch, run_expecting_error):
-    forward = train_gpt.GPT.forward
-    namespace = dict(vars(train_gpt))
-    exec("if True:\n" + inspect.getsource(forward), namespace)
-    patches = {
-        "wraps": functools.wraps(forward)(lambda *args: forward(*args)),
-        "partialmethod": functools.partialmethod(forward),
-        "exec": namespace["forward"],
-    }
-    monkeypatch.setattr(train_gpt.GPT, "forward", patches[patch])
-    assert_rejected(run_expecting_error(SAMPLED))
+def test_check_does_not_blame_edits_for_non_finite_weights(run_expecting_error):
+    diverge = f"if step == {FULL_STEP_COUNT - 1}: model.ln_f.bias.data.fill_(math.nan)"
+    message = run_expecting_error(SAMPLED, import_patched_script(insert_after_step(diverge)))
+    assert contains_words(message, "nan", "lr") and "sampled_softmax" not in message
+
+
+def test_script_without_source_file_trains_with_sampled_softmax():
+    namespace = dict(__name__="train_gpt")
+    exec(SOURCE, namespace)
+    namespace["run"](**SAMPLED, out="a")
+    train_gpt.run(**SAMPLED, out="b")
+    assert_same_run("a", "b")
 
 
 def test_edited_loss_samples_and_resumes_with_full_softmax(run_expecting_error):
     script = import_patched_script(REJECTED_EDITS["label smoothing"])
-    train_gpt.run(**SAMPLED | dict(out="a", steps=2))
+    train_gpt.run(**SAMPLED, out="a")
     script.run(resume="a", sample_tokens=1)
-    assert_rejected(run_expecting_error({}, script, resume="a", steps=3))
-    script.run(resume="a", steps=3, sampled_softmax=0)
+    steps = SAMPLED["steps"] + 1
+    assert_rejected(run_expecting_error({}, script, resume="a", steps=steps))
+    script.run(resume="a", steps=steps, sampled_softmax=0)
     assert read_checkpoint("a")["settings"]["sampled_softmax"] == 0
 
 
 NEUTRAL_EDITS = [
     insert_before_update("print(step, loss.item(), model.h[0].mlp.c_fc.weight.grad.norm())"),
-    insert_before_update(
-        "print(logits.argmax(-1), model(x)[0].max(), sample(model, 'a', sample_tokens=1))"
-    ),
+    insert_before_update("print(model(x)[0].max(), sample(model, 'a', sample_tokens=1))"),
     insert_before_forward("print(model(x, targets=y)[1], torch.rand(()))"),
-    replace_call("model.train", "model.eval()"),
-    append_to_init("self.feedforward_dim = 64"),
-    (
-        "        positions =",
-        '        """Return the logits, and the loss of the targets."""\n        positions =',
-    ),
-    ("        for block in", "# a comment\n\n        for block in"),
-    ("self.lm_head(x)", "self.lm_head(\n    (x),\n)"),
+    append_to_init("self.lm_head.register_forward_hook(lambda _, __, logits: logits)"),
+    ("self.lm_head(x)", "F.linear(x, self.wte.weight)"),
     ("return DataLoaderLite(B, T, tokens)", "return make_opaque_loader(B, T, tokens)"),
     (
         "def load_tokens",
@@ -210,52 +187,26 @@ def load_tokens""",
 ]
 
 
-def test_prints_probes_and_formatting_leave_run_bit_identical():
+def test_prints_probes_and_equivalent_code_leave_run_bit_identical():
     train_gpt.run(**SAMPLED, out="a")
     import_patched_script(*NEUTRAL_EDITS).run(**SAMPLED, out="b")
     assert_same_run("a", "b")
 
 
-def test_train_gets_logits_of_the_training_pass_only_if_it_reads_them():
-    probe = insert_before_update("global captured; captured = y, logits, loss")
-    script = import_patched_script(probe)
-    script.run(**FULL, sampled_softmax=50257, dropout=0.5, save=False)
-    y, logits, loss = script.captured
-    assert logits.shape == (2, 8, 50257)
-    expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), y.flatten())
-    assert loss.item() == pytest.approx(expected.item(), abs=1e-4)
-
-    script = import_patched_script(insert_before_update("global captured; captured = locals()"))
+def test_train_gets_logits_only_from_full_softmax():
+    probe = "shapes.append((getattr(logits, 'shape', None), model(x)[0].shape))"
+    script = import_patched_script(insert_before_update(probe))
+    script.shapes = []
     script.run(**SAMPLED, save=False)
-    assert script.captured["logits"] is None
+    shape = (2, 8, 50257)
+    assert script.shapes == [(shape, shape)] * FULL_STEP_COUNT + [(None, shape)] * 3
 
 
-def test_train_sees_the_state_of_the_plain_model():
-    script = import_patched_script(
-        insert_before_update("model.last_step = step; model.names = [*model.state_dict()]")
-    )
-    model = script.run(**SAMPLED, save=False)
-    assert type(model) is script.GPT and model.last_step == SAMPLED["steps"] - 1
-    assert model.names == [*model.state_dict()]
-
-
-def test_copy_of_model_in_train_uses_its_own_weights():
-    probe = "import copy; ema = copy.deepcopy(model); ema.lm_head.weight.data.zero_()"
-    script = import_patched_script(
-        insert_after_step(f"{probe}; global loss_of_copy; loss_of_copy = ema(x, y)[1]")
-    )
-    script.run(**SAMPLED, save=False)
-    assert script.loss_of_copy.item() == pytest.approx(math.log(50257))
-
-
-def test_checksum_ignores_later_edit_if_script_path_is_not_normalized():
-    comment = "SCRIPT.write_text('# a comment\\n' * 99 + SOURCE)"
-    path = Path(
-        import_patched_script(
-            ("GPT2 = ", f"if __name__ == '__main__': {comment}\nGPT2 = ")
-        ).__file__
-    )
-    assert "step 0" in run_forked_script(f"./{path.name}", SAMPLED | dict(steps=1)).stdout
+def test_run_trains_plain_gpt_and_returns_it_with_full_softmax():
+    script = import_patched_script(insert_before_update("assert type(model) is GPT"))
+    model = script.run(**SAMPLED, save=False).train()
+    x = torch.zeros(1, 8, dtype=torch.long)
+    assert model(x, x)[0].shape == (1, 8, 50257)
 
 
 COMPATIBLE_EDITS = {
@@ -283,27 +234,15 @@ def test_other_edit_takes_effect_with_sampled_softmax(name):
     assert expected != read_log_column("sampled") == pytest.approx(expected, abs=1e-3)
 
 
-def test_checksum_describes_running_code_after_file_changes(run_expecting_error):
-    unedited = import_patched_script()
-    edited = import_patched_script(REJECTED_EDITS["label smoothing"])
-    Path(edited.__file__).write_text(unedited.SOURCE)
-    Path(unedited.__file__).write_text(f'# a comment\nprint("x\n{edited.SOURCE}')
-
-    assert_rejected(run_expecting_error(SAMPLED, edited))
-    unedited.run(**SAMPLED, val_fraction=0.2, out="a")
-    train_gpt.run(**SAMPLED, val_fraction=0.2, out="b")
-    assert_same_run("a", "b")
-
-
 def test_init_from_resolves_preset_to_full_softmax_unless_overridden(capsys):
     train_gpt.run(**TINY | dict(preset="small", out="source", steps=1))
     settings = dict(preset="small", init_from="source", steps=1, sample_tokens=0)
     for out, overrides, expected in [("a", {}, 0), ("b", dict(sampled_softmax=256), 256)]:
         capsys.readouterr()
         train_gpt.run(**settings, **overrides, out=out)
-        train_gpt.run(resume=out, steps=2)
+        train_gpt.run(resume=out, steps=FULL_STEP_COUNT + 2)
         assert json.loads(Path(out, "settings.json").read_text())["sampled_softmax"] == expected
-        assert capsys.readouterr().out.count("using sampled softmax") == (2 if expected else 0)
+        assert capsys.readouterr().out.count("using sampled softmax") == bool(expected)
 
 
 def test_sampled_softmax_resumes_exactly_and_exports():

@@ -88,7 +88,7 @@ def replace_loss(expression):
 
 def replace_returned_logits(expression, with_targets):
     loss = "F." if with_targets else "None"
-    return f"logits, {loss}", f"{expression}, {loss}"
+    return f"return logits, {loss}", f"return {expression}, {loss}"
 
 
 def replace_call(name, replacement):

@@ -6,6 +6,7 @@ import re
 from functools import cache
 from pathlib import Path
 
+import pytest
 import tiktoken
 import torch
 from tiktoken.load import data_gym_to_mergeable_bpe_ranks
@@ -136,6 +137,28 @@ def assert_same_run(a, b):
     assert read_log_column(a) == read_log_column(b)
     for key in ("model", "optimizer"):
         torch.testing.assert_close(first[key], second[key], rtol=0, atol=0)
+
+
+def make_frozen_settings(**settings):
+    """Train a run, and return the settings of one that starts from its weights with lr=0.
+
+    The weights are then constant, so rounding errors cannot compound from step to step.
+    """
+    train_gpt.run(**settings, out="trained")
+    return settings | dict(init_from="trained", lr=0)
+
+
+def assert_close_losses_and_gradients(a, b, loss_tolerance):
+    """With lr=0, the optimizer's first moments are weighted sums of the steps' gradients."""
+    for name in ("loss", "val_loss"):
+        expected = read_log_column(a, name)
+        assert read_log_column(b, name) == pytest.approx(expected, abs=loss_tolerance), name
+
+    expected_states, states = (read_checkpoint(run)["optimizer"]["state"] for run in (a, b))
+    for name, state in states.items():
+        key = "momentum" if "momentum" in state else "exp_avg"
+        expected = expected_states[name][key]
+        assert (state[key] - expected).norm() <= 0.1 * expected.norm(), name
 
 
 def load_exported_weights(directory):
