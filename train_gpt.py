@@ -32,8 +32,6 @@ class Settings(GPTConfig):
     seed: int = 42  # seeds the initialization, shuffling and sampling
     log_every: int = 10  # steps between progress lines
     device: str = "auto"  # auto (cuda, then mps, then cpu), or a name such as cuda:1
-    precision: str = "auto"  # fp32, bf16 (mixed precision), or auto: bf16 where it is native
-    compile: bool = False  # use torch.compile: a slow start, for long runs
 
     # Data
     encoding: str = "utf-8"  # the text's character encoding
@@ -52,6 +50,10 @@ class Settings(GPTConfig):
     weight_decay: float = 0.01  # each update multiplies the weights by 1 - lr * weight_decay
     beta1: float = 0.9  # decay rate of AdamW's first moment, and Muon's momentum
     beta2: float = 0.999  # decay rate of AdamW's second moment
+
+    # Performance
+    precision: str = "auto"  # fp32, bf16 (mixed precision), or auto: bf16 where it is native
+    compile: bool = False  # use torch.compile: a slow start, for long runs
     sampled_softmax: int = 0  # classes in a training step's softmax, for speed; 0 is all of them
 
     # Validation and sampling
@@ -72,7 +74,7 @@ class Settings(GPTConfig):
     resume: str = ""  # run directory to resume, with its settings
     init_from: str = ""  # initial weights: a run, a Hugging Face directory or a hub name
     export: str = ""  # new directory to write the model to, for transformers
-    preset: str = ""  # a key of PRESETS, such as small: replaces the defaults
+    preset: str = ""  # a key of PRESETS, such as small: overrides every value left at its default
 
 
 PRESETS = {
@@ -88,17 +90,13 @@ import math
 import os
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
 
 if sys.version_info < (3, 15):  # noqa: UP036
     sys.exit("error: this script needs Python 3.15 or later. See README.md.")
 
-if "OMP_WAIT_POLICY" not in os.environ:  # OpenMP reads this once, when torch is imported
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # idle threads stop spinning early
+# Idle OpenMP threads stop spinning early. OpenMP reads this once, when torch is imported.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
-import numpy as np
-import tiktoken
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -165,7 +163,7 @@ class GPT(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
-        self.trained_length = config.block_size  # longest T trained on: sampling's context length
+        self.trained_length = config.block_size  # positions trained on: sampling's context length
         self.cache_position = 0  # tokens in the KV cache; only sampling sets it
         self.estimate_loss = None  # a SampledSoftmax; only training with sampled_softmax sets it
 
@@ -208,16 +206,9 @@ class GPT(nn.Module):
 
 
 def load_tokens(settings: Settings) -> Tensor:
-    """Read input.txt, or settings.input, and apply GPT-2's BPE tokenizer to chunks in parallel."""
+    """Read input.txt, or settings.input, and apply GPT-2's BPE tokenizer."""
     enc = load_tokenizer(settings.tokenizer)  # equals tiktoken.get_encoding("gpt2")
-    encode = partial(enc.encode_to_numpy, allowed_special="all")  # enc.encode, returning an array
-
-    token_bytes = bytearray()  # one uint16 for each token
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for ids in pool.map(encode, read_text(settings), buffersize=64):
-            token_bytes += ids.astype(np.uint16, casting="same_value").data
-
-    tokens = torch.from_numpy(np.frombuffer(token_bytes, np.uint16))
+    tokens = encode_chunks(enc, read_text(settings))  # torch.tensor(enc.encode(text)), in parallel
     print_rank0(f"loaded {len(tokens)} tokens")  # print, in the first process only
     return tokens
 
@@ -259,14 +250,6 @@ def pick_device(name: str) -> str:
     if torch.backends.mps.is_available() and not IS_DISTRIBUTED:
         return "mps"
     return "cpu"
-
-
-def pick_precision(device: str) -> str:
-    """bf16 is faster than the chapter's fp32 only on hardware with native bf16 instructions."""
-    native = device.startswith("cuda") and torch.cuda.is_bf16_supported(including_emulation=False)
-    if device == "cpu" and torch.backends.mkldnn.is_available():
-        native = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
-    return "bf16" if native else "fp32"
 
 
 def autocast(device: str, precision: str) -> torch.autocast:
@@ -366,7 +349,6 @@ import io
 import json
 import random
 import re
-import secrets
 import shutil
 import signal
 import textwrap
@@ -374,12 +356,16 @@ import threading
 import zipfile
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, get_type_hints
 
 import filelock
+import numpy as np
+import tiktoken
 import torch.distributed.nn  # if imported after init_process_group, gloo's threads never exit
 from tiktoken.load import data_gym_to_mergeable_bpe_ranks
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -434,8 +420,7 @@ def run(**flags: object) -> GPT | None:
     if settings.export and RANK == 0:
         export_model(model, settings)
     if settings.sample_tokens and RANK == 0:
-        with report_out_of_memory(settings):
-            print_samples(model, settings)
+        print_samples(model, settings)
     session.print_best_loss()
     return model.eval()
 
@@ -473,11 +458,11 @@ def load_without_training(settings: Settings, session: Session) -> GPT:
 # The unedited defaults. A value at the top of the file that differs from these is an override.
 DEFAULT_SETTINGS = dict(
     block_size=1024, vocab_size=50257, n_layer=12, n_head=12, n_embd=768, dropout=0.0,
-    input="", B=4, T=128, steps=100, lr=1e-3, seed=42, log_every=10,
-    device="auto", precision="auto", compile=False,
+    input="", B=4, T=128, steps=100, lr=1e-3, seed=42, log_every=10, device="auto",
     encoding="utf-8", tokenizer="", stride=0, shuffle=False, show_batch=False,
     optimizer="adamw", grad_accum=1, warmup_steps=0.0, decay="none", embedding_lr_scale=1.0,
-    grad_clip=0.0, weight_decay=0.01, beta1=0.9, beta2=0.999, sampled_softmax=0,
+    grad_clip=0.0, weight_decay=0.01, beta1=0.9, beta2=0.999,
+    precision="auto", compile=False, sampled_softmax=0,
     val_fraction=0.0, eval_every=50, eval_batches=8,
     prompt="\n", sample_tokens=40, samples=1, temperature=1.0, top_k=50,
     save=True, out="", save_every=500, plot=False, resume="", init_from="", export="", preset="",
@@ -544,12 +529,12 @@ def resolve_settings(flags: Values, checkpoint: Checkpoint) -> Settings:
 def find_file_overrides(requested: Settings, checkpoint: Checkpoint) -> Values:
     """Return the settings that were edited at the top of the file."""
     # An added setting is not in DEFAULT_SETTINGS, so compare it with its value at the last save.
-    unedited = checkpoint.defaults | DEFAULT_SETTINGS
+    unedited_values = checkpoint.defaults | DEFAULT_SETTINGS
     overrides = {}
     for name, value in get_setting_values(Settings).items():
         # A resumed run already reflects an edit from before its last save, or a flag overrode it.
         is_applied = requested.resume and value == checkpoint.defaults.get(name)
-        if value != unedited.get(name, value) and not is_applied:
+        if value != unedited_values.get(name, value) and not is_applied:
             overrides[name] = value
     return overrides
 
@@ -558,7 +543,7 @@ def inherit_settings(requested: Settings, checkpoint: Checkpoint) -> Values:
     """resume inherits all of a run's settings, and init_from its model, data and optimizer."""
     values = {name: value for name, value in checkpoint.settings.items() if hasattr(Settings, name)}
     if requested.resume:
-        if Path(values["export"], "config.json").exists():  # the run is already exported
+        if Path(values["export"], "model.safetensors").exists():  # the run is already exported
             del values["export"]
         return values | {"resume": requested.resume, "out": requested.resume}
 
@@ -701,16 +686,15 @@ class Session:
             load_optimizer_state(optimizer, model, self.checkpoint)
             for _ in range(self.completed_steps):
                 scheduler.step()
-            old_export = self.checkpoint.settings["export"]
-            if os.path.exists(old_export) and not settings.export:
-                print_rank0(
-                    f"{old_export} is from an earlier step. To export again, set a new export."
-                )
         self.free_checkpoint_tensors()
 
         if settings.init_from and settings.val_fraction and not settings.resume:
             self.validate_model()
-        model.trained_length = max(self.checkpoint.context, settings.T)
+
+        # Fine-tuning at a shorter T degrades the later positions. A Hugging Face source has no T.
+        T = settings.T
+        is_shorter = T < self.checkpoint.settings.get("T", 0)
+        model.trained_length = T if is_shorter else max(self.checkpoint.context, T)
 
     def free_checkpoint_tensors(self) -> None:
         self.checkpoint = self.checkpoint._replace(model={}, optimizer={})
@@ -755,7 +739,9 @@ class Session:
             rng = random.Random(f"{self.settings.seed} {step} {RANK}")
             step_seed = rng.getrandbits(96) >> 32
             if self.settings.sampled_softmax and step >= FULL_SOFTMAX_STEPS:
-                self.prepare_sampled_softmax(step_seed)
+                if not getattr(self.model, "estimate_loss", None):  # a pasted GPT may lack it
+                    enable_sampled_softmax(self.model, self.tokens, self.settings)
+                self.model.estimate_loss.sample_noise(step_seed)
             torch.manual_seed(step_seed)
 
             self.completed_steps += 1  # before the yield, in case the loop exits with a break
@@ -764,14 +750,6 @@ class Session:
             if self.sync_stop_signal():
                 break
             configure_malloc()  # after step 0, whose new optimizer state would fragment the heap
-
-    def prepare_sampled_softmax(self, step_seed: int) -> None:
-        model = self.model
-        if not getattr(model, "estimate_loss", None):  # a pasted GPT may lack the attribute
-            check_loss_branch(model, self.tokens, self.settings)
-            model.estimate_loss = SampledSoftmax(model, self.tokens, self.settings)
-            print_rank0("using sampled softmax: the training loss is an estimate")
-        model.estimate_loss.sample_noise(step_seed)
 
     def install_signal_handlers(self) -> None:
         def record_signal(number: int, _frame: object) -> None:
@@ -901,6 +879,7 @@ MEAN_OVERLAP = (5**0.5 - 1) / 2  # tokens that a window shares with the next, wi
 @cache
 def load_tokenizer(directory: str = Settings.tokenizer) -> tiktoken.Encoding:
     """tiktoken.get_encoding("gpt2"), but from the hub, as many networks block tiktoken's host."""
+    directory = os.path.expanduser(directory)
     if not directory:  # tiktoken downloads, verifies and caches the files
         endpoint = os.getenv("HF_ENDPOINT") or "https://huggingface.co"
         directory = f"{endpoint.rstrip('/')}/{GPT2}/resolve/main"
@@ -926,10 +905,21 @@ def load_tokenizer(directory: str = Settings.tokenizer) -> tiktoken.Encoding:
     return enc
 
 
+def encode_chunks(enc: tiktoken.Encoding, chunks: Iterator[str]) -> Tensor:
+    """Tokenize the chunks in parallel, and join them in a tensor of two bytes for each token."""
+    encode = partial(enc.encode_to_numpy, allowed_special="all")  # enc.encode, returning an array
+    token_bytes = bytearray()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for ids in pool.map(encode, chunks, buffersize=64):
+            token_bytes += ids.astype(np.uint16, casting="same_value").data
+    return torch.from_numpy(np.frombuffer(token_bytes, np.uint16))
+
+
 def read_text(settings: Settings) -> Iterator[str]:
     """Yield the input in chunks, with <|endoftext|> between files."""
-    bundled = SCRIPT.with_name("input.txt")
-    path = Path(settings.input or (bundled if bundled.exists() else "input.txt"))
+    bundled_path = SCRIPT.with_name("input.txt")
+    default_path = bundled_path if bundled_path.exists() else "input.txt"
+    path = Path(settings.input or default_path).expanduser()
     files = [path] if path.exists() and not path.is_dir() else sorted(find_files(path))
     require(files, f"input={path} must be a file, a matching glob, or a directory of .txt or .md.")
     gigabytes = sum(map(os.path.getsize, files)) / 1e9
@@ -985,12 +975,12 @@ def find_files(path: Path) -> Iterator[Path]:
             yield file
 
 
-def count_train_tokens(tokens: Tensor, settings: Settings) -> int:
-    return int(len(tokens) * (1 - settings.val_fraction))  # the rest is the validation split
+def get_training_split(tokens: Tensor, settings: Settings) -> Tensor:
+    return tokens[: int(len(tokens) * (1 - settings.val_fraction))]  # the rest is for validation
 
 
 def make_loader(tokens: Tensor, settings: Settings) -> DataLoaderLite:
-    tokens = tokens[: count_train_tokens(tokens, settings)]
+    tokens = get_training_split(tokens, settings)
     B = get_global_batch_size(settings)
     T = settings.T
     stride = settings.stride or T
@@ -1047,7 +1037,7 @@ class WindowLoader(DataLoaderLite):
         return min(max(0, start), len(self.windows) - 1)  # clamp a window that is out of range
 
 
-def split_windows(rows: Tensor, device: str) -> tuple[Tensor, Tensor]:
+def split_windows(rows: Tensor, device: str) -> tuple:
     """Return the inputs and the targets of windows of T + 1 tokens."""
     return rows[:, :-1].long().to(device), rows[:, 1:].long().to(device)
 
@@ -1106,14 +1096,14 @@ def show_batch(settings: Settings) -> None:
 def make_parameter_groups(model: GPT, settings: Settings) -> list[dict]:
     """Give the parameters with V rows (the token embedding, an untied head) their own lr."""
     embeddings = []
-    others = []
+    other_parameters = []
     for p in model.parameters():
         if p.dim() and len(p) >= settings.vocab_size:
             embeddings.append(p)
         else:
-            others.append(p)
+            other_parameters.append(p)
     embedding_lr = settings.lr * settings.embedding_lr_scale
-    return [{"params": others}, {"params": embeddings, "lr": embedding_lr}]
+    return [{"params": other_parameters}, {"params": embeddings, "lr": embedding_lr}]
 
 
 class Muon(torch.optim.AdamW):
@@ -1183,22 +1173,16 @@ def orthogonalize(x: Tensor) -> Tensor:
 FULL_SOFTMAX_STEPS = 20  # a run's first steps, which lower the logits of all unseen tokens at once
 
 
+@dataclass
 class SampledSoftmax:
     """Estimates the loss from the logits of the targets, and of a sample of the other tokens.
 
     Most of a small model's work is the logits of the whole vocabulary, which this avoids.
     """
 
-    noise: Tensor  # (V,), uniform in [0, 1)
-
-    def __init__(self, model: GPT, tokens: Tensor, settings: Settings) -> None:
-        self.min_class_count = settings.sampled_softmax
-
-        # Frequent tokens have large logits, so sample them more often. Any token can be sampled.
-        counts = torch.zeros(len(model.lm_head.weight))
-        for chunk in tokens[: count_train_tokens(tokens, settings)].split(CHUNK_SIZE):
-            counts += chunk.int().bincount(minlength=len(counts))  # bincount rejects uint16
-        self.sampling_weights = (counts.to(settings.device) + 0.3) ** 0.75
+    sampling_weights: Tensor  # (V,)
+    min_class_count: int
+    noise: Any = None  # (V,), uniform in [0, 1)
 
     def sample_noise(self, step_seed: int) -> None:
         """Call once for each step, so that an added forward pass does not change the classes."""
@@ -1225,13 +1209,14 @@ class SampledSoftmax:
 
 
 @torch.no_grad()
-def check_loss_branch(model: Any, tokens: Tensor, settings: Settings) -> None:
-    """Reject edits that the sampled softmax would bypass: a fallback would change the results."""
+def enable_sampled_softmax(model: Any, tokens: Tensor, settings: Settings) -> None:
+    """Set model.estimate_loss, or reject an edit that its branch in GPT.forward would bypass."""
 
     def compute_plain_loss(x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(F.linear(x, head).flatten(0, 1), targets.flatten())
 
-    rows = tokens.unfold(0, settings.T + 1, settings.T)[: settings.B]  # the text's first batch
+    # Evaluate the text's first batch, without the branch and with it.
+    rows = tokens.unfold(0, settings.T + 1, settings.T)[: settings.B]
     losses = []
     for estimate_loss in (None, compute_plain_loss):
         model.estimate_loss = estimate_loss
@@ -1240,11 +1225,19 @@ def check_loss_branch(model: Any, tokens: Tensor, settings: Settings) -> None:
         losses.append(loss)
 
     took_branch = logits is None
-    require(
-        took_branch and losses[0].isclose(losses[1], equal_nan=True),
+    require(  # a fallback to the full softmax would change the results
+        took_branch and torch.isclose(*losses),
         f"sampled_softmax={settings.sampled_softmax} needs the unedited lm_head and loss, with no "
         "hooks. Set it to 0, in PRESETS or by flag, for this run and for its baseline.",
     )
+
+    # Frequent tokens have large logits, so sample them more often. Any token can be sampled.
+    counts = torch.zeros(len(model.lm_head.weight))
+    for chunk in get_training_split(tokens, settings).split(CHUNK_SIZE):
+        counts += chunk.int().bincount(minlength=len(counts))  # bincount rejects uint16
+    sampling_weights = (counts.to(settings.device) + 0.3) ** 0.75
+    model.estimate_loss = SampledSoftmax(sampling_weights, settings.sampled_softmax)
+    print_rank0("using sampled softmax: the training loss is an estimate")
 
 
 # ---- 12. Validation ------------------------------------------------------------------------------
@@ -1254,7 +1247,7 @@ EVAL_BATCH_TOKENS = 512  # the unit of eval_batches, so that the val loss is ind
 
 def make_eval_batches(tokens: Tensor, settings: Settings) -> list[Tensor]:
     """Return windows of T + 1 tokens from the validation split, in batches of B."""
-    tokens = tokens[count_train_tokens(tokens, settings) :]
+    tokens = tokens[len(get_training_split(tokens, settings)) :]
     T = settings.T
     require(
         len(tokens) > T,
@@ -1426,8 +1419,6 @@ def supports_kv_cache(model: GPT, max_length: int) -> bool:
 CHECKPOINT_FORMAT = 5  # raise it when a field changes meaning, and extend migrate_checkpoint
 FINGERPRINT_TOKENS = slice(0, None, 3200)  # 16 token ids, evenly spaced in the vocabulary
 LOG_COLUMNS = ("step", "loss", "val_loss", "lr", "step_ms", "tokens_per_sec")
-# Rows that start with a number, and are valid UTF-8. A kill may truncate the last one.
-LOG_ROWS_PATTERN = r"([-\d.e]*,[^\ufffd\n]*\n|\n)*[-\d.e]*(,.*)?"
 
 
 class Checkpoint(NamedTuple):
@@ -1438,7 +1429,7 @@ class Checkpoint(NamedTuple):
     defaults: Values = {}  # the values at the top of the file, to detect later edits
     model: dict = {}  # state_dict
     fingerprint: Tensor | None = None  # see compute_fingerprint
-    context: int = 0  # longest sequence length trained on
+    context: int = 0  # the model's trained_length
     text: str = ""  # dataset hash: SHA-256 of the tokens
     held_out: dict = {}  # for each dataset hash, the fraction that no run has trained on
     step: int = 0  # completed steps
@@ -1506,24 +1497,19 @@ def migrate_checkpoint(fields: dict) -> None:
 
 def load_model_weights(model: GPT, checkpoint: Checkpoint, settings: Settings) -> None:
     source = settings.resume or settings.init_from
-    script = Path(re.sub(r"\w+\.pt$", "", source), "script.py")  # source may name a checkpoint
-    advice = f"use {script}, or the same edits" if script.exists() else "undo your edits"
-    mismatch = f"This script's code changes the predictions of {source}. To keep them, {advice}."
+    mismatch = (
+        f"This script's code changes the predictions of {source}. "
+        "To keep them, undo your edits, or use the run's script.py."
+    )
     with reraise_as_user_error(mismatch):
-        missing_keys, unexpected_keys = model.load_state_dict(checkpoint.model, strict=False)
+        model.load_state_dict(checkpoint.model, strict=False)
     model.trained_length = checkpoint.context
 
     if checkpoint.fingerprint is not None:
         fingerprint = compute_fingerprint(model, len(checkpoint.fingerprint))
-        require(fingerprint.isfinite().all(), f"{source} gives non-finite logits.")
         if not is_close(fingerprint, checkpoint.fingerprint):
             require(not settings.resume and not settings.export, mismatch)
             print_rank0(f"warning: {mismatch}")
-
-    for label, keys in {"missing": missing_keys, "unexpected": unexpected_keys}.items():
-        if keys:
-            line = f"{label} keys ({len(keys)}), not loaded: {', '.join(keys)}"
-            print_rank0(textwrap.shorten(line, 100))
 
 
 def load_optimizer_state(optimizer: Optimizer, model: GPT, checkpoint: Checkpoint) -> None:
@@ -1542,9 +1528,7 @@ def load_optimizer_state(optimizer: Optimizer, model: GPT, checkpoint: Checkpoin
 def compute_fingerprint(model: nn.Module, length: int) -> Tensor:
     """A few fp32 log-probabilities at each position of a fixed input, to detect edited code."""
     idx = torch.arange(length, device=get_device(model)).unsqueeze(0)
-    accelerators = [] if idx.is_cpu else [idx.device]
-    with eval_mode(model), disable_tf32(), torch.random.fork_rng(accelerators):
-        torch.manual_seed(0)  # in case an edit is random in eval mode too
+    with eval_mode(model), disable_tf32():
         # Without targets, some GPTs return only the last logits. A transformers model takes none.
         outputs = model(idx, idx) if isinstance(model, GPT) else model(idx)
 
@@ -1559,7 +1543,7 @@ def is_close(actual: Tensor, expected: Tensor) -> bool:
 
 def lock_directory(directory: Path, exit_stack: ExitStack) -> None:
     """Create the directory, and lock it against other runs."""
-    with reraise_as_user_error(f"Cannot lock {directory}. Stop any run in it, or set another out."):
+    with reraise_as_user_error(f"Cannot lock {directory}. It must be writable, and not in use."):
         try:
             exit_stack.enter_context(filelock.FileLock(directory / ".lock", timeout=0))
         except OSError as error:
@@ -1596,15 +1580,14 @@ def is_run_directory(directory: Path) -> bool:
 
 def write_run_metadata(directory: Path, completed_steps: int, setting_values: Values) -> None:
     """Write the settings, a copy of this script, and the log up to completed_steps."""
-    script_path = directory / "script.py"
-    if SOURCE and script_path.exists() and script_path.read_bytes() != SOURCE.encode():
-        keep_old_file(script_path, completed_steps)
-
     log = trim_log(directory / "log.csv", completed_steps)
     settings_json = json.dumps(setting_values, indent=2)
     for name, text in {"settings.json": settings_json, "script.py": SOURCE, "log.csv": log}.items():
+        path = directory / name
         if text:  # a notebook has no SOURCE
-            with open_atomic(directory / name) as file:
+            if name != "settings.json" and path.exists() and path.read_bytes() != text.encode():
+                back_up_file(path, completed_steps)
+            with open_atomic(path) as file:
                 file.write(text.encode())
 
 
@@ -1615,21 +1598,18 @@ def trim_log(path: Path, completed_steps: int) -> str:
     writer.writeheader()
 
     with suppress(FileNotFoundError):
-        old_log = path.read_text("utf-8-sig", "replace")
-        if not re.fullmatch(log.getvalue() + LOG_ROWS_PATTERN, old_log):
-            keep_old_file(path, completed_steps)  # it has other columns, or another dialect
-        for row in csv.DictReader(old_log.splitlines()):
+        for row in csv.DictReader(path.read_text("utf-8-sig", "replace").splitlines()):
             with suppress(KeyError, ValueError):  # the row has no step
-                if row["loss"] and int(row["step"]) < completed_steps:
+                if row["loss"] and float(row["step"]) < completed_steps:
                     writer.writerow(row)
     return log.getvalue()
 
 
-def keep_old_file(path: Path, completed_steps: int) -> None:
+def back_up_file(path: Path, completed_steps: int) -> None:
     new_path = path.with_stem(f"{path.stem}_step{completed_steps}")
     while new_path.exists():
         new_path = new_path.with_stem(new_path.stem + "_")
-    path.rename(new_path)
+    shutil.copy(path, new_path)
     print_rank0(f"kept the earlier {path} as {new_path}")
 
 
@@ -1638,7 +1618,9 @@ def plot_losses(directory: Path) -> None:
 
     path = directory / "log.csv"  # a full disk may have truncated its last row
     with reraise_as_user_error(f"Cannot plot {path}."):
-        log: Any = np.genfromtxt(path, delimiter=",", names=True, ndmin=1, invalid_raise=False)
+        log: Any = np.genfromtxt(
+            path, delimiter=",", names=True, ndmin=1, invalid_raise=False, encoding="utf-8-sig"
+        )
         val_rows = log[log["val_loss"] >= 0]  # the other rows have nan
 
     figure = Figure()
@@ -1715,9 +1697,12 @@ def load_pretrained(source: str) -> Checkpoint:
     config = hf_model.config
     config.block_size = config.n_positions
     config.tie_word_embeddings = hf_model.lm_head.weight is hf_model.transformer.wte.weight
-    for name, allowed in SUPPORTED_HF_CONFIG.items():
+    for name, allowed_values in SUPPORTED_HF_CONFIG.items():
         value = getattr(config, name)
-        require(value in allowed, f"{source} has {name}={value!r}, expected {allowed[0]!r}.")
+        require(
+            value in allowed_values,
+            f"{source} has {name}={value!r}, expected {allowed_values[0]!r}.",
+        )
 
     weights = transpose_conv1d_weights(hf_model.transformer.state_dict())
     weights["lm_head.weight"] = weights["wte.weight"]
@@ -1763,20 +1748,18 @@ def convert_to_transformers(model: GPT, settings: Settings) -> Any:
 
 
 def export_model(model: GPT, settings: Settings) -> None:
-    """Write the model and its tokenizer to a new temporary directory, and rename it atomically."""
+    """Write the model and its tokenizer to a new directory."""
     tokenizer = load_hf_tokenizer(settings)
     tokenizer.model_max_length = model.trained_length
 
-    temporary_directory = f"{settings.export}.{secrets.token_hex(4)}.partial"
-    try:
-        with reraise_as_user_error(f"Cannot export to {settings.export}."):
-            convert_to_transformers(model, settings).save_pretrained(temporary_directory)
-            tokenizer.save_pretrained(temporary_directory)
-    except UserError:
-        shutil.rmtree(temporary_directory, ignore_errors=True)
-        raise
-    os.rename(temporary_directory, settings.export)
-    print_rank0(f"exported {settings.export}")
+    directory = Path(settings.export)
+    with reraise_as_user_error(f"Cannot export to {directory}."):
+        hf_model = convert_to_transformers(model, settings)
+        tokenizer.save_pretrained(directory)
+        hf_model.save_pretrained(directory)  # the weights are last, so a partial export cannot load
+        # safetensors makes its file readable only by the owner.
+        shutil.copymode(directory / "config.json", directory / "model.safetensors")
+    print_rank0(f"exported {directory}")
 
 
 # ---- 16. Devices, performance and data parallelism -----------------------------------------------
@@ -1797,6 +1780,15 @@ def init_device(settings: Settings) -> None:
         settings.precision = pick_precision(settings.device)
     if IS_DISTRIBUTED:
         dist.init_process_group(device_id=torch.device(device))  # nccl for GPUs, gloo for CPUs
+
+
+def pick_precision(device: str) -> str:
+    """bf16 is faster than the chapter's fp32 only on hardware with native bf16 instructions."""
+    has_native_bf16 = "cuda" in device and torch.cuda.is_bf16_supported(including_emulation=False)
+    if device == "cpu" and torch.backends.mkldnn.is_available():
+        capabilities = torch.cpu.get_capabilities()
+        has_native_bf16 = any(map(capabilities.get, ("avx512_bf16", "amx_bf16", "bf16")))
+    return "bf16" if has_native_bf16 else "fp32"
 
 
 def get_device(model: nn.Module) -> torch.device:
@@ -1827,12 +1819,12 @@ def get_global_batch_size(settings: Settings) -> int:
 def iter_micro_batches(batch: tuple, model: Any, settings: Settings) -> Iterator[tuple]:
     """Yield this rank's rows of x and y, B at a time."""
     xs, ys = (rows.chunk(WORLD_SIZE)[RANK].chunk(settings.grad_accum) for rows in batch)
-    *earlier, last = zip(xs, ys, strict=True)
+    *earlier_batches, last_batch = zip(xs, ys, strict=True)
 
     # DDP all-reduces the gradients once, in the last backward pass.
     with model.no_sync() if IS_DISTRIBUTED else nullcontext():
-        yield from earlier
-    yield last
+        yield from earlier_batches
+    yield last_batch
 
 
 def all_reduce(value: float, device: str, operation: Any = dist.ReduceOp.SUM) -> float:

@@ -11,7 +11,6 @@ from support.edits import (
     append_to_init,
     import_patched_script,
     replace_activation,
-    replace_attention_arguments,
     replace_block_input,
     replace_head_input,
     replace_layer,
@@ -37,7 +36,7 @@ def test_load_model_weights_detects_edited_code(name, run_expecting_error, capsy
     script.run(**TINY | dict(out="trained"))
     before = Path("trained/checkpoint.pt").read_bytes()
     for job in (dict(resume="trained"), dict(init_from="trained/checkpoint.pt", export="hf")):
-        assert contains_words(run_expecting_error(job, steps=9), "edits", "trained/script.py")
+        assert contains_words(run_expecting_error(job, steps=9), "edits", "trained", "script.py")
     assert Path("trained/checkpoint.pt").read_bytes() == before and not Path("hf").exists()
     assert Path("trained/script.py").read_text() == Path(script.__file__).read_text()
 
@@ -45,7 +44,7 @@ def test_load_model_weights_detects_edited_code(name, run_expecting_error, capsy
     for settings in (dict(steps=0, val_fraction=0.2), dict(steps=1, out="edited")):
         train_gpt.run(init_from="trained", **settings)
         (warning,) = re.findall("changes the predictions.*", capsys.readouterr().out)
-        assert contains_words(warning, "trained/script.py")
+        assert contains_words(warning, "trained", "script.py")
     train_gpt.run(resume="edited", steps=2)  # which is a run of this code
     train_gpt.run(init_from="edited", **LOAD)
     assert "predictions" not in capsys.readouterr().out
@@ -58,7 +57,7 @@ def test_resume_accepts_edit_that_preserves_logits():
     assert_same_run("a", "b")
 
 
-def test_load_model_weights_reports_missing_keys(capsys):
+def test_init_from_loads_matching_keys_and_warns_of_changed_predictions(capsys):
     run_tiny(out="a")
     gain = append_to_init("self.gain = nn.Parameter(torch.ones(config.n_embd))")
     script = import_patched_script(
@@ -67,17 +66,7 @@ def test_load_model_weights_reports_missing_keys(capsys):
     model = script.run(init_from="a", **LOAD)
     assert torch.equal(model.gain, torch.ones(16))
     assert torch.equal(model.ln_f.weight, read_checkpoint("a")["model"]["ln_f.weight"])
-    (line,) = [
-        line for line in capsys.readouterr().out.splitlines() if contains_words(line, "gain")
-    ]
-    assert contains_words(line, "missing") and not contains_words(line, "ln_f.weight")
-
-
-def test_resume_accepts_model_that_is_random_in_eval_mode():
-    script = import_patched_script(replace_attention_arguments("is_causal=T > 1, dropout_p=0.3"))
-    script.run(**TINY | dict(out="a", steps=3))
-    script.run(resume="a", steps=4)
-    assert read_checkpoint("a")["step"] == 4
+    assert "changes the predictions of a" in capsys.readouterr().out
 
 
 def test_fingerprint_tolerates_other_precision_and_kernels():

@@ -1,6 +1,7 @@
 """Importing and exporting Hugging Face directories, checked against transformers."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -120,22 +121,10 @@ def test_load_pretrained_overrides_attention_and_dtype_in_config(change, hf_mode
     assert "predictions" not in capsys.readouterr().out
 
 
-def test_load_model_weights_reports_unexpected_keys_in_one_short_line(hf_model, capsys):
-    no_bias = "partial(nn.Linear, bias=False)"
-    script = import_patched_script(
-        *[replace_layer(name, no_bias) for name in ("c_attn", "c_proj", "c_fc")]
-    )
+def test_fingerprint_reports_pretrained_weights_that_are_not_loaded(hf_model, capsys):
+    script = import_patched_script(replace_layer("c_fc", "partial(nn.Linear, bias=False)"))
     script.run(init_from="hf", steps=0, **CPU)
-    output = capsys.readouterr().out
-    (line,) = [line for line in output.splitlines() if "unexpected" in line]
-    assert contains_words(line, 6, "h.0.attn.c_attn.bias") and len(line) <= 100
-    assert "changes the predictions of hf" in output and "script.py" not in output
-
-
-def test_load_model_weights_rejects_non_finite_weights(hf_model, run_expecting_error):
-    hf_model.transformer.ln_f.bias.data[0] = torch.nan
-    hf_model.save_pretrained("hf")
-    assert contains_words(run_expecting_error({}, init_from="hf", steps=0), "hf", "non-finite")
+    assert "changes the predictions of hf" in capsys.readouterr().out
 
 
 def test_load_pretrained_rejects_untied_head(hf_model, run_expecting_error):
@@ -191,6 +180,25 @@ def test_export_loads_in_transformers(tokenizer, capsys):
     assert config["n_positions"] == config["n_ctx"] == pipeline.tokenizer.model_max_length == 16
     assert config["eos_token_id"] == hf_model.generation_config.eos_token_id == 50256
     assert_same_logits(train_gpt.run(init_from="a/hf", steps=0, **CPU), hf_model)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+@pytest.mark.parametrize("umask, expected_mode", [(0o022, 0o644), (0o077, 0o600)])
+def test_exported_files_follow_umask(umask, expected_mode):
+    previous_umask = os.umask(umask)
+    try:
+        run_tiny(steps=1, export="b")
+    finally:
+        os.umask(previous_umask)
+    modes = {path.name: path.stat().st_mode & 0o777 for path in Path("b").iterdir()}
+    assert modes["model.safetensors"] == expected_mode and len(set(modes.values())) == 1
+
+
+def test_pretrained_model_keeps_its_context_length_at_shorter_T(hf_model):
+    settings = CPU | dict(input="text.txt", steps=1)
+    assert train_gpt.run(init_from="hf", T=8, out="a", **settings).trained_length == 32
+    assert train_gpt.run(resume="a", steps=2).trained_length == 32
+    assert train_gpt.run(init_from="a", **settings).trained_length == 32
 
 
 @pytest.mark.parametrize("edit", [replace_head_input("x * 1.01"), HEAD_BIAS, UNTIED_HEAD])

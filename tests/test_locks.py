@@ -2,7 +2,9 @@
 
 import errno
 from pathlib import Path
+from unittest.mock import Mock
 
+import filelock
 import pytest
 import torch
 from support.helpers import contains_words, read_checkpoint, run_tiny
@@ -29,6 +31,14 @@ def test_resume_rejects_active_run(add_pre_forward_hook):
     add_pre_forward_hook(resume_in_another_process)
     run_tiny(out="active", save_every=2)
     assert results[0].returncode == 1 and contains_words(results[0].stderr, "lock", "active")
+
+
+def test_resume_of_read_only_run_asks_for_writable_directory(run_expecting_error, monkeypatch):
+    run_tiny(out="a")
+    acquire = Mock(side_effect=PermissionError(errno.EACCES, "Permission denied"))
+    monkeypatch.setattr(filelock.FileLock, "acquire", acquire)  # root ignores a read-only mode
+    message = run_expecting_error({}, resume="a", steps=7)
+    assert contains_words(message, "a", "writable") and not contains_words(message, "out")
 
 
 def test_lock_directory_tolerates_missing_lock_support(file_system_without_locks):

@@ -49,6 +49,15 @@ def test_resume_keeps_log_in_another_dialect(dialect, capsys):
     assert read_log_column("a", "step")[-2:] == [3, 4]
 
 
+def test_resume_keeps_rows_with_decimal_steps():
+    run_tiny(out="a", steps=3)
+    contents = re.sub(r"(?m)^\d+", r"\g<0>.00", Path("a/log.csv").read_text())
+    Path("a/log.csv").write_text(contents)
+    train_gpt.run(resume="a", steps=6)
+    run_tiny(out="b")
+    assert_same_run("a", "b")
+
+
 def test_added_column_is_logged_resumed_and_plotted():
     script = import_patched_script(*LOG_GRADIENT_NORM, ADD_COLUMN)
     script.run(**TINY | dict(out="a", steps=2))
@@ -84,10 +93,11 @@ def test_resume_keeps_log_rows_by_step(last_row):
     Path("a/log.csv").write_text(
         f"{kept_rows}\n4,1,,1,1,1\n{last_row}", "utf-8-sig", newline="\r\n"
     )
+    contents = Path("a/log.csv").read_bytes()
     train_gpt.run(resume="a", steps=6)
     assert read_log_column("a", "step") == [0, 3, 4, 5]
     assert Path("a/log.csv").read_text().startswith(kept_rows)
-    assert not list(Path("a").glob("*_step*"))
+    assert Path("a/log_step4.csv").read_bytes() == contents
 
 
 def test_log_has_header_and_one_row_for_each_step():

@@ -64,10 +64,7 @@ def test_gpt_forward_needs_no_host_synchronization():
     assert model.wte.weight.grad.shape == (50257, 16)
 
 
-@pytest.mark.parametrize(
-    "variables, spin_count",
-    [({}, 1000), (dict(GOMP_SPINCOUNT="7"), 7), (dict(OMP_WAIT_POLICY="passive"), 0)],
-)
+@pytest.mark.parametrize("variables, spin_count", [({}, 1000), (dict(GOMP_SPINCOUNT="7"), 7)])
 def test_import_sets_spin_count_unless_overridden(variables, spin_count):
     environment = {
         k: v for k, v in os.environ.items() if k not in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")

@@ -1,7 +1,7 @@
 """Seeding, and the caller's random state."""
 
 import torch
-from support.helpers import TINY, assert_same_run, make_tiny_model, read_log_column, run_tiny
+from support.helpers import TINY, assert_same_run, read_log_column, run_tiny
 
 import train_gpt
 
@@ -23,13 +23,6 @@ def test_run_restores_cpu_random_state(run_expecting_error):
         == expected
     )
     assert sample_random_after(lambda: run_expecting_error(lr=1e30)) == expected
-
-
-def test_compute_fingerprint_restores_random_state():
-    model = make_tiny_model()
-    expected = torch.get_rng_state()
-    train_gpt.compute_fingerprint(model, 8)
-    assert torch.equal(torch.get_rng_state(), expected)
 
 
 def test_run_is_deterministic_for_a_seed():

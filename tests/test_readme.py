@@ -9,15 +9,23 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support.edits import add_top_level_code, import_patched_script, insert_before_update
+from support.edits import (
+    add_top_level_code,
+    import_patched_script,
+    insert_before_update,
+    replace_activation,
+)
 from support.helpers import (
+    CPU,
     SCRIPT,
     TINY,
     contains_words,
     load_exported_weights,
+    parse_eval_loss,
     read_log_column,
     run_tiny,
 )
+from support.processes import run_forked_script
 
 import train_gpt
 
@@ -89,7 +97,7 @@ def test_loader_exercise_repeats_losses_each_epoch():
 
 def test_gradient_norm_snippet_is_logged():
     (code,) = parse_python_blocks("Compare two runs")
-    name, argument = re.search(r'add `(".*?")`, pass `(.*?)`', README).groups()
+    name, argument = re.search(r'add `(".*?")` to .*?, pass `(.*?)`', README).groups()
     script = import_patched_script(
         insert_before_update(code.strip()),
         ("LOG_COLUMNS = (", f"LOG_COLUMNS = ({name}, "),
@@ -104,6 +112,8 @@ def test_readme_jobs_run_in_order_and_twice_each(keep_edits, capsys):
     """The jobs are scaled down to a thousandth of the steps, and to tiny models."""
     Path("notes").mkdir()
     Path("notes/a.txt").write_text(Path("text.txt").read_text() * 9)
+    hf_tokenizer = transformers.GPT2Tokenizer.from_pretrained("openai-community/gpt2")
+    hf_tokenizer.save_pretrained("openai-community/gpt2")  # a directory shadows the hub's name
     config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8)
     transformers.GPT2LMHeadModel(config).save_pretrained("openai-community/gpt2")
     shutil.copy("notes/a.txt", "input.txt")
@@ -163,6 +173,26 @@ def test_residual_exercise_changes_losses():
     import_patched_script(edit).run(**TINY | dict(out="edited"))
     run_tiny(out="unedited")
     assert read_log_column("edited") != read_log_column("unedited")
+
+
+def test_whole_split_command_evaluates_run_with_its_own_edits(tokenizer):
+    script = import_patched_script(replace_activation("F.relu(x)"))
+    model = script.run(**TINY, val_fraction=0.1)
+    path, flags = re.search(r"python (runs/1/script\.py) (.*)", README).groups()
+    output = run_forked_script(path, train_gpt.parse_flags(flags.split()) | CPU).stdout
+
+    tokens = torch.tensor(tokenizer.encode(Path("text.txt").read_text()))
+    tokens = tokens[None, int(len(tokens) * 0.9) :]
+    windows = zip(tokens[:, :-1].split(8, 1), tokens[:, 1:].split(8, 1), strict=True)
+    total_loss = sum(model(x, y)[1].item() * y.numel() for x, y in windows)
+    token_count = tokens.numel() - 1
+    assert parse_eval_loss(output) == pytest.approx((total_loss / token_count, token_count))
+    assert "warning" not in output
+
+
+def test_picture_is_png_under_50_kb():
+    contents = (SCRIPT.parent / re.search('<img src="(.*?)"', README)[1]).read_bytes()
+    assert contents.startswith(b"\x89PNG") and len(contents) < 50_000
 
 
 def test_chapter_table_names_exist_in_script():

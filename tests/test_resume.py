@@ -29,7 +29,7 @@ def test_resume_finishes_run_from_any_directory(monkeypatch, add_pre_forward_hoo
     monkeypatch.chdir("a")
     train_gpt.run(resume=".")
     assert_same_run(".", "../b")
-    assert list_filenames(".") == list_filenames("../b")
+    assert list_filenames(".") == sorted([*list_filenames("../b"), "log_step4.csv"])
 
 
 def test_resume_accepts_new_lr_and_schedule():

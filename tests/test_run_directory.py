@@ -89,15 +89,6 @@ def test_resume_keeps_each_earlier_script(capsys):
     assert output.count("a/script_step3.py") == output.count("a/script_step3_.py") == 1
 
 
-def test_resume_reports_stale_export(capsys):
-    run_tiny(out="a", export="hf", steps=2)
-    train_gpt.run(resume="a")
-    assert "earlier step" not in capsys.readouterr().out
-    train_gpt.run(resume="a", steps=3)
-    (line,) = [line for line in capsys.readouterr().out.splitlines() if "earlier step" in line]
-    assert contains_words(line, Path("hf").resolve(), "export")
-
-
 def test_run_rejects_dangling_runs_symlink(run_expecting_error):
     Path("runs").symlink_to("unmounted/runs")
     assert contains_words(run_expecting_error(), "runs")

@@ -15,7 +15,6 @@ from support.edits import (
     add_setting,
     append_to_init,
     import_patched_script,
-    insert_after_step,
     insert_before_forward,
     insert_before_loop,
     insert_before_update,
@@ -47,8 +46,10 @@ def make_estimator(class_count):
     """Return a model, a function that estimates its loss, and a batch of frequent token ids."""
     model = make_tiny_model()
     tokens = torch.randint(100, (5000,))
-    settings = train_gpt.Settings(device="cpu", sampled_softmax=class_count)
-    sampled_softmax = train_gpt.SampledSoftmax(model, tokens.to(torch.uint16), settings)
+    settings = train_gpt.Settings(device="cpu", T=8, sampled_softmax=class_count)
+    train_gpt.enable_sampled_softmax(model, tokens.to(torch.uint16), settings)
+    sampled_softmax = model.estimate_loss
+    model.estimate_loss = None
     seeds = itertools.count()
 
     def estimate_loss(x, y):
@@ -143,12 +144,6 @@ def test_edit_to_head_or_loss_is_rejected_before_first_sampled_step(name, run_ex
     script = import_patched_script(REJECTED_EDITS[name])
     assert_rejected(run_expecting_error(SAMPLED, script))
     assert read_log_column("runs/1", "step") == list(range(FULL_STEP_COUNT))
-
-
-def test_check_does_not_blame_edits_for_non_finite_weights(run_expecting_error):
-    diverge = f"if step == {FULL_STEP_COUNT - 1}: model.ln_f.bias.data.fill_(math.nan)"
-    message = run_expecting_error(SAMPLED, import_patched_script(insert_after_step(diverge)))
-    assert contains_words(message, "nan", "lr") and "sampled_softmax" not in message
 
 
 def test_script_without_source_file_trains_with_sampled_softmax():

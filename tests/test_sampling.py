@@ -60,12 +60,25 @@ def test_sample_stays_within_trained_length(capsys):
     assert capsys.readouterr().out.count(f"sample:\n{cycle * 6}\n") == 2
 
 
-def test_trained_length_is_maximum_over_runs():
+def test_trained_length_follows_T_of_fine_tuning():
     assert run_tiny(out="a", T=16, steps=1).trained_length == 16
-    assert run_tiny(init_from="a", out="b", T=4, steps=1).trained_length == 16
-    assert train_gpt.run(resume="b", steps=2).trained_length == 16
-    assert run_tiny(init_from="b", T=24, steps=0).trained_length == 16
+    assert run_tiny(init_from="a", T=4, steps=0).trained_length == 16
+    assert run_tiny(init_from="a", out="b", T=4, steps=1).trained_length == 4
+    assert train_gpt.run(resume="b", steps=2).trained_length == 4
+    assert run_tiny(init_from="b", T=24, steps=0).trained_length == 4
     assert run_tiny(init_from="b", T=24, steps=1).trained_length == 24
+
+
+def test_sample_has_new_format_after_fine_tuning_at_shorter_T(add_pre_forward_hook):
+    run_tiny(out="a", n_embd=32, T=32, steps=1)
+    cycle = " one two three four five six seven"
+    Path("other.txt").write_text(cycle * 100)
+    model = run_tiny(init_from="a", input="other.txt", n_embd=32, steps=100, lr=0.003, save=False)
+
+    lengths = []
+    add_pre_forward_hook(lambda model, x: lengths.append(model.cache_position + x.size(1)))
+    assert train_gpt.sample(model, " one", sample_tokens=41, temperature=0) == cycle * 6
+    assert max(lengths) == 8
 
 
 def test_sample_token_applies_temperature_and_top_k():

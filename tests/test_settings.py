@@ -80,7 +80,7 @@ def test_main_prints_one_error_line_and_exits_nonzero(settings):
         RuntimeError("Invalid buffer size: 96.00 GB"),
     ],
 )
-def test_main_reports_out_of_memory(error, run_expecting_error, add_pre_forward_hook, monkeypatch):
+def test_main_reports_out_of_memory(error, run_expecting_error, add_pre_forward_hook):
     def raise_error(*_):
         raise error
 
@@ -88,9 +88,6 @@ def test_main_reports_out_of_memory(error, run_expecting_error, add_pre_forward_
     assert contains_words(run_expecting_error(out="a", plot=True), "B=4", "T=8", "grad_accum")
     add_pre_forward_hook(lambda *_: None)
     run_tiny(out="a", B=2)  # the suggested fix works in the same directory
-
-    monkeypatch.setattr(train_gpt, "sample_token", raise_error)
-    assert "Out of memory" in run_expecting_error({}, resume="a", sample_tokens=1)
 
 
 def test_run_stops_on_non_finite_loss(run_expecting_error):

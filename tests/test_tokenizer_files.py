@@ -2,13 +2,16 @@
 
 import http.server
 import os
+import runpy
 import shutil
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 import torch
+from support.edits import import_patched_script
 from support.helpers import TINY, contains_words, get_tokenizer_paths, list_filenames
 from support.processes import run_forked
 
@@ -30,6 +33,17 @@ def test_load_tokenizer_reads_local_directory():
         shutil.copy(path, "local")
     tokens = load_tokens(Settings(input="text.txt", tokenizer="local"))
     assert torch.equal(tokens, load_tokens(Settings(input="text.txt")))
+
+
+def test_home_directory_is_expanded_outside_run(tokenizer, monkeypatch, tmp_path):
+    for source_path in get_tokenizer_paths():
+        shutil.copy(source_path, tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = import_patched_script(tokenizer="~/.", input="~/text.txt").__file__
+    script = SimpleNamespace(**runpy.run_path(path))  # with its own load_tokenizer
+    assert script.load_tokenizer().encode("Grüße") == tokenizer.encode("Grüße")
+    expected = tokenizer.encode(Path("text.txt").read_text())
+    assert script.DataLoaderLite(4, 16).tokens.tolist() == expected
 
 
 @pytest.fixture

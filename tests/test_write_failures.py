@@ -1,4 +1,4 @@
-"""A failed write loses no saved data, and an export is atomic."""
+"""A failed write loses no saved data, and a partial export fails to load."""
 
 import os
 import shutil
@@ -6,10 +6,10 @@ import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
-import transformers
 from support.helpers import (
     assert_same_run,
     contains_words,
@@ -61,6 +61,22 @@ def test_failed_write_names_and_preserves_the_file(filename, byte_count):
     assert Path("a", filename).read_bytes() == contents
 
 
+@pytest.mark.parametrize("filename", ["script.py", "log.csv"])
+def test_failed_write_after_backup_keeps_the_file(filename, run_expecting_error, monkeypatch):
+    run_tiny(out="a", steps=2)
+    path = Path("a", filename)
+    contents = path.read_bytes() + b"# a note"
+    path.write_bytes(contents)
+
+    def fail_fsync(file):
+        if filename in file.name:
+            raise OSError("disk full")
+
+    monkeypatch.setattr(os, "fsync", fail_fsync)
+    assert contains_words(run_expecting_error({}, resume="a", steps=4), path, "disk full")
+    assert path.read_bytes() == path.with_stem(f"{path.stem}_step2").read_bytes() == contents
+
+
 def test_failed_log_append_names_the_file_and_resumes():
     run_tiny(out="a", steps=2)
     code = "t.SOURCE = ''; t.main()"  # script.py would reach the limit first
@@ -68,13 +84,6 @@ def test_failed_log_append_names_the_file_and_resumes():
     train_gpt.run(resume="a", steps=6)
     run_tiny(out="b")
     assert_same_run("a", "b")
-
-
-def test_export_ignores_stale_temporary_directory():
-    Path("b.partial").mkdir()
-    Path("b.partial/added_tokens.json").write_text("{}")
-    run_tiny(export="b")
-    assert "config.json" in list_filenames("b") and "added_tokens.json" not in list_filenames("b")
 
 
 def test_training_survives_locked_log_file(call_in_first_step, monkeypatch):
@@ -101,13 +110,19 @@ def test_check_outputs_rejects_existing_export_path(export, run_expecting_error,
     assert "step 0" not in capsys.readouterr().out and list_filenames("full") == ["notes"]
 
 
-def test_export_failure_reports_cause_and_allows_retry(run_expecting_error, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(transformers.GPT2Tokenizer, "save_pretrained", lambda *_: 1 / 0)
-        assert contains_words(
-            run_expecting_error(out="a", export="b"), "export", "division by zero"
-        )
-    assert not list(Path().glob("b*"))
+@pytest.mark.parametrize(
+    "function",
+    ["transformers.GPT2Tokenizer.save_pretrained", "transformers.modeling_utils.safe_save_file"],
+)
+def test_partial_export_fails_to_load_and_can_be_repeated(function, run_expecting_error):
+    with patch(function, side_effect=OSError("disk full")):
+        assert contains_words(run_expecting_error(out="a", export="b"), "export", "disk full")
+    with pytest.raises((OSError, ValueError)):
+        load_exported_weights("./b")
+
+    if Path("b").exists():  # a resume must not take it for a finished export
+        assert contains_words(run_expecting_error({}, resume="a"), "export", "empty")
+        shutil.rmtree("b")
     train_gpt.run(resume="a")
     assert torch.equal(load_exported_weights("b"), read_checkpoint("a")["model"]["wte.weight"])
 
@@ -165,12 +180,3 @@ def test_open_atomic_keeps_temporary_file_if_rename_fails(run_expecting_error, m
     train_gpt.run(resume="a", steps=6)
     run_tiny(out="b")
     assert_same_run("a", "b")
-
-
-def test_export_keeps_temporary_directory_if_rename_fails(call_in_first_step, run_expecting_error):
-    call_in_first_step(lambda: Path("b/existing").mkdir(parents=True))
-    message = run_expecting_error(out="a", export="b")
-    (temporary_directory,) = [path for path in Path().glob("b?*") if path.name in message]
-    assert torch.equal(
-        load_exported_weights(temporary_directory), read_checkpoint("a")["model"]["wte.weight"]
-    )

@@ -62,8 +62,6 @@ class FakeDeviceMode(TorchFunctionMode):
             lambda name: setattr(self, "current_index", self.resolve_device(name).index),
         )
         patch(torch.accelerator, "current_accelerator", lambda **_: torch.device(self.device_type))
-        patch(module, "get_rng_state", lambda device: torch.get_rng_state())
-        patch(module, "set_rng_state", lambda state, device: torch.set_rng_state(state))
         patch(torch.accelerator, "device_count", lambda: self.device_count)
         patch(torch.accelerator, "current_stream", lambda: SimpleNamespace(is_capturing=bool))
         patch(
