@@ -315,7 +315,8 @@ def train(settings: Settings, session: Session) -> GPT:
             x = x.to(device)
             y = y.to(device)
             with autocast(device, settings.precision):
-                logits, loss = model(x, y)  # with the sampled softmax, logits is None: use model(x)
+                # With the sampled softmax, logits is None from step 20. Use model(x)[0] instead.
+                logits, loss = model(x, y)
             (loss / settings.grad_accum).backward()  # gradient accumulation: adds to each .grad
             losses.append(loss.detach())
 

@@ -30,8 +30,9 @@ from train_gpt import GPT, DataLoaderLite, GPTConfig
 
 @pytest.mark.parametrize("precision, tolerance", [("fp32", 0.002), ("auto", 0.02)])
 def test_train_reproduces_chapter_losses(shakespeare, precision, tolerance):
-    native = any(torch.cpu.get_capabilities().get(f) for f in ("avx512_bf16", "amx_bf16", "bf16"))
-    if precision == "auto" and not (native or torch.cuda.is_available()):
+    capabilities = torch.cpu.get_capabilities()
+    has_native_bf16 = any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    if precision == "auto" and not (has_native_bf16 or torch.cuda.is_available()):
         pytest.skip("auto is fp32 on this machine")
     output = run_forked(
         dict(input=shakespeare, steps=11, precision=precision, save=False, sample_tokens=0)
