@@ -737,8 +737,7 @@ class Session:
         for step in range(self.completed_steps, self.settings.steps):
             # Each step has its own seed, so that a resumed run equals an uninterrupted one.
             # Existing checkpoints depend on this formula: the high 64 of 96 random bits.
-            rng = random.Random(f"{self.settings.seed} {step} {RANK}")
-            step_seed = rng.getrandbits(96) >> 32
+            step_seed = random.Random(f"{self.settings.seed} {step} {RANK}").getrandbits(96) >> 32
             if self.settings.sampled_softmax and step >= FULL_SOFTMAX_STEPS:
                 if not getattr(self.model, "estimate_loss", None):  # a pasted GPT may lack it
                     enable_sampled_softmax(self.model, self.tokens, self.settings)
@@ -1497,9 +1496,8 @@ def migrate_checkpoint(fields: dict) -> None:
 
 
 def load_model_weights(model: GPT, checkpoint: Checkpoint, settings: Settings) -> None:
-    source = settings.resume or settings.init_from
     mismatch = (
-        f"This script's code changes the predictions of {source}. "
+        f"This script's code changes the predictions of {settings.resume or settings.init_from}. "
         "To keep them, undo your edits, or use the run's script.py."
     )
     with reraise_as_user_error(mismatch):
@@ -1765,6 +1763,8 @@ def export_model(model: GPT, settings: Settings) -> None:
 
 # ---- 16. Devices, performance and data parallelism -----------------------------------------------
 
+MAX_GRAPH_TOKENS = 2048  # in a larger batch, kernel launches are too small a part of the step
+
 
 def init_device(settings: Settings) -> None:
     """Resolve "auto" in device and precision, test the device, and join the process group."""
@@ -1787,8 +1787,9 @@ def pick_precision(device: str) -> str:
     """bf16 is faster than the chapter's fp32 only on hardware with native bf16 instructions."""
     has_native_bf16 = "cuda" in device and torch.cuda.is_bf16_supported(including_emulation=False)
     if device == "cpu" and torch.backends.mkldnn.is_available():
-        capabilities = torch.cpu.get_capabilities()
-        has_native_bf16 = any(map(capabilities.get, ("avx512_bf16", "amx_bf16", "bf16")))
+        has_native_bf16 = any(
+            map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16"))
+        )
     return "bf16" if has_native_bf16 else "fp32"
 
 
@@ -1807,7 +1808,12 @@ def wrap_for_training(model: Any, session: Session) -> Any:
         session.exit_stack.callback(allow_bf16, False)
 
     if settings.compile and "mps" not in settings.device:  # compiling has given NaN losses on MPS
-        model = torch.compile(model)
+        # reduce-overhead replays CUDA graphs, which launch all of a pass's kernels in one call.
+        # Each call overwrites the previous loss and gradients, so use session.model for an extra
+        # pass. For the same reason, gradient accumulation cannot use this mode.
+        is_launch_bound = "cuda" in settings.device and settings.B * settings.T <= MAX_GRAPH_TOKENS
+        use_graphs = is_launch_bound and settings.grad_accum == 1 and not IS_DISTRIBUTED
+        model = torch.compile(model, mode="reduce-overhead" if use_graphs else None)
     if IS_DISTRIBUTED:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     return model

@@ -61,6 +61,31 @@ def test_muon_on_cuda_matches_cpu(sampled_softmax):
     assert read_log_column("b") == pytest.approx(read_log_column("a"), abs=1e-3)
 
 
+@pytest.fixture
+def graph_replays(monkeypatch):
+    """A list that gains an item for each replay of a CUDA graph."""
+    torch.compiler.reset()
+    replays = []
+    replay = torch.cuda.CUDAGraph.replay
+
+    def record_replay(graph):
+        replays.append(id(graph))
+        replay(graph)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", record_replay)
+    return replays
+
+
+def test_cuda_graphs_resume_with_the_same_dropout_masks(graph_replays):
+    settings = GPU | dict(n_layer=1, dropout=0.3, compile=True)
+    run_tiny(out="a", steps=10, **settings)
+    run_tiny(out="b", steps=5, **settings)
+    torch.compiler.reset()
+    train_gpt.run(resume="b", steps=10)
+    assert graph_replays
+    assert read_log_column("b") == pytest.approx(read_log_column("a"), abs=1e-4)
+
+
 def test_ddp_on_nccl_matches_single_process():
     ranks = min(2, torch.cuda.device_count())
     run_tiny(out="a", **GPU)

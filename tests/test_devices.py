@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -145,6 +146,29 @@ def test_fake_device_detects_injected_bug(device_type, patch, error_pattern):
 def test_wrap_for_training_skips_compile_on_mps(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.fail("it compiled"))
     train_on_fake_device("mps", compile=True, steps=1, save=False)
+
+
+@pytest.mark.parametrize(
+    "settings, is_distributed, expected_mode",
+    [
+        ({}, False, "reduce-overhead"),
+        (dict(B=16, device="cuda:1"), False, "reduce-overhead"),
+        (dict(B=17), False, None),
+        (dict(grad_accum=2), False, None),
+        (dict(device="cpu"), False, None),
+        ({}, True, None),
+    ],
+    ids=str,
+)
+def test_compile_uses_cuda_graphs_only_for_one_small_batch(
+    settings, is_distributed, expected_mode, monkeypatch
+):
+    monkeypatch.setattr(torch, "compile", Mock())
+    monkeypatch.setattr(torch.nn.parallel, "DistributedDataParallel", Mock())
+    monkeypatch.setattr(train_gpt, "IS_DISTRIBUTED", is_distributed)
+    session = Mock(settings=train_gpt.Settings(**dict(device="cuda", compile=True) | settings))
+    train_gpt.wrap_for_training("model", session)
+    torch.compile.assert_called_once_with("model", mode=expected_mode)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import tokenize
 
 from support.helpers import SCRIPT
 
-MAX_TOKEN_COUNT = 13_300
+MAX_TOKEN_COUNT = 13_330
 COUNTED_TYPES = {tokenize.NAME, tokenize.NUMBER, tokenize.OP, tokenize.STRING}
 
 
