@@ -315,7 +315,7 @@ def train(settings: Settings, session: Session) -> GPT:
             x = x.to(device)
             y = y.to(device)
             with autocast(device, settings.precision):
-                # With the sampled softmax, logits is None from step 20. Use model(x)[0] instead.
+                # With the sampled softmax, logits is None from step 20. Use session.model(x)[0].
                 logits, loss = model(x, y)
             (loss / settings.grad_accum).backward()  # gradient accumulation: adds to each .grad
             losses.append(loss.detach())

@@ -189,7 +189,7 @@ def test_prints_probes_and_equivalent_code_leave_run_bit_identical():
 
 
 def test_train_gets_logits_only_from_full_softmax():
-    probe = "shapes.append((getattr(logits, 'shape', None), model(x)[0].shape))"
+    probe = "shapes.append((getattr(logits, 'shape', None), session.model(x)[0].shape))"
     script = import_patched_script(insert_before_update(probe))
     script.shapes = []
     script.run(**SAMPLED, save=False)
